@@ -1,0 +1,1 @@
+"""Diagnosis cases whose verdicts are known, and the script that makes them."""
