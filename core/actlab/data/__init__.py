@@ -1,16 +1,33 @@
-"""Built-in data sets and users' files, split and scaled for training."""
+"""Built-in data sets and users' files, split and scaled for training.
 
-from functools import lru_cache
+Arrow, pandas and scikit-learn are imported only by the calls that need them.
+"""
+
+from os import PathLike
+from typing import TYPE_CHECKING
 
 from actlab.data.builtin import BUILT_IN
+from actlab.data.cache import Cache
+from actlab.data.files import SUFFIXES, Source, locate, read
 from actlab.data.split import Split, split
+from actlab.data.summary import Preview, summarise
+from actlab.errors import InputError
 
-__all__ = ["BUILT_IN", "Split", "load"]
+if TYPE_CHECKING:
+    from actlab.data.inputs import Use
+    from actlab.data.table import Table
+    from actlab.data.target import Target
+
+__all__ = ["BUILT_IN", "SUFFIXES", "TASKS", "Preview", "Split", "columns", "load", "preview"]
+
+TASKS = ("auto", "classes", "numbers")
+
+_tables: "Cache[Table]" = Cache(budget=100_000_000)
+_splits: Cache[Split] = Cache(budget=100_000_000)
 
 
-@lru_cache(maxsize=16)
 def load(
-    dataset: str,
+    dataset: str | PathLike[str],
     target: str | None = None,
     task: str = "auto",
     *,
@@ -18,6 +35,55 @@ def load(
     seed: int = 0,
 ) -> Split:
     """The rows of a built-in set or a file. The arrays are shared: do not write to them."""
-    x, y = BUILT_IN[dataset].make()
+    _check_task(task)
+    source = dataset if isinstance(dataset, str) and dataset in BUILT_IN else locate(dataset)
+
+    def make() -> Split:
+        if isinstance(source, str):
+            return _built_in(source, target, task, normalize, seed)
+        _, chosen, uses = _plan(source, target, task)
+        blocks = [use.block() for use in uses if use.inputs]
+        return split(
+            blocks, chosen.y, chosen.classes, normalize=normalize, seed=seed, rows=chosen.rows
+        )
+
+    return _splits.get((source, target, task, normalize, seed), make)
+
+
+def preview(path: str | PathLike[str], target: str | None = None, task: str = "auto") -> Preview:
+    """What `load` reads from a file with these settings, and what it does with each column."""
+    _check_task(task)
+    return summarise(*_plan(locate(path), target, task))
+
+
+def columns(path: str | PathLike[str]) -> list[str]:
+    """The names that `target` can take for a file. The last is the default."""
+    return [column.name for column in _table(locate(path)).columns]
+
+
+def _check_task(task: str) -> None:
+    if task not in TASKS:
+        raise InputError(f"The task must be 'auto', 'classes' or 'numbers', not '{task}'.")
+
+
+def _built_in(name: str, target: str | None, task: str, normalize: bool, seed: int) -> Split:
+    if target:
+        raise InputError(f"'{name}' is built in and has its own target. Remove target '{target}'.")
+    x, y = BUILT_IN[name].make()
     classes = tuple(map(str, range(y.max() + 1))) if y.dtype.kind == "i" else ()
-    return split(x, y, classes, normalize=normalize, seed=seed)
+    if task not in ("auto", own := "classes" if classes else "numbers"):
+        raise InputError(f"'{name}' has {own} to predict, not {task}. Set the task to 'auto'.")
+    return split([x], y, classes, normalize=normalize, seed=seed)
+
+
+def _table(source: Source) -> "Table":
+    return _tables.get(source, lambda: read(source))
+
+
+def _plan(source: Source, target: str | None, task: str) -> "tuple[Table, Target, list[Use]]":
+    from actlab.data.inputs import choose_inputs
+    from actlab.data.target import choose_target
+
+    table = _table(source)
+    chosen = choose_target(table, target, task)
+    return table, chosen, choose_inputs(table, chosen)

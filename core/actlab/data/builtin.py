@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,15 @@ def _sklearn(function: str, **options: Any) -> Rows:
 
 def _bundled(name: str, **options: Any) -> Callable[[], Rows]:
     return lambda: _sklearn(f"load_{name}", return_X_y=True, **options)
+
+
+def _digits() -> Rows:
+    """Read from scikit-learn's folder without importing it: the first chart waits for these."""
+    package = find_spec("sklearn")
+    assert package and package.origin
+    file = Path(package.origin).parent / "datasets" / "data" / "digits.csv.gz"
+    table = np.loadtxt(file, delimiter=",", dtype=np.int64)
+    return table[:, :-1].astype(np.float64), table[:, -1]
 
 
 def _generated(name: str, **options: Any) -> Callable[[], Rows]:
@@ -51,7 +62,7 @@ def _curve(function: Callable[[np.ndarray], np.ndarray], reach: float) -> Callab
 
 
 BUILT_IN = {
-    "digits": BuiltIn("1,797 handwritten digits of 8×8 pixels", _bundled("digits")),
+    "digits": BuiltIn("1,797 handwritten digits of 8×8 pixels", _digits),
     "wine": BuiltIn("178 wines of three cultivars, 13 measurements", _bundled("wine")),
     "breast_cancer": BuiltIn("569 tumours, benign or not", _bundled("breast_cancer")),
     "diabetes": BuiltIn("442 patients, a noisy number", _bundled("diabetes", scaled=False)),

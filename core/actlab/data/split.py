@@ -1,17 +1,22 @@
-"""Holding rows out, and scaling with the training rows' statistics."""
+"""Holding rows out, then filling and scaling with the training rows' statistics."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from actlab.data.limits import MAX_VALUE
+
 HELD_OUT = 0.2
+CACHED = 2**17  # values worked on at once: 1 MB of float64
+BAND = 16  # float32 values in a cache line
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
     """Data as a network sees it, with the rows in random order.
 
-    Inputs are float32 (rows, features). Targets are int64 (rows,) for classes and float32
+    Inputs are finite float32 (rows, features). Targets are int64 (rows,) for classes and float32
     (rows, 1) for numbers, where `classes` is empty.
     """
 
@@ -29,22 +34,64 @@ class Split:
     def outputs(self) -> int:
         return len(self.classes) or 1
 
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.x_train, self.y_train, self.x_val, self.y_val))
+
 
 def split(
-    x: np.ndarray, y: np.ndarray, classes: tuple[str, ...], *, normalize: bool, seed: int
+    blocks: Sequence[np.ndarray],
+    y: np.ndarray,
+    classes: tuple[str, ...],
+    *,
+    normalize: bool,
+    seed: int,
+    rows: np.ndarray | None = None,
 ) -> Split:
-    order = np.random.default_rng(seed).permutation(len(x))
-    val, train = np.split(order, [max(1, round(HELD_OUT * len(x)))])
-    x_train, x_val = _scaled(x[train], x[val], normalize)
-    if classes:
-        return Split(x_train, y[train].astype(np.int64), x_val, y[val].astype(np.int64), classes)
-    y_train, y_val = _scaled(y[train, None], y[val, None], normalize)
-    return Split(x_train, y_train, x_val, y_val, classes)
+    """Splits `rows`, by default all. The inputs are `blocks` side by side, NaN where missing."""
+    order = np.random.default_rng(seed).permutation(len(y) if rows is None else rows)
+    held = max(1, round(HELD_OUT * len(order)))
+    x = _prepared(blocks, order, held, normalize)
+    y = y[order].astype(np.int64) if classes else _prepared([y[:, None]], order, held, normalize)
+    return Split(x[held:], y[held:], x[:held], y[:held], classes)
 
 
-def _scaled(train: np.ndarray, val: np.ndarray, normalize: bool) -> tuple[np.ndarray, np.ndarray]:
+def _prepared(
+    blocks: Sequence[np.ndarray], order: np.ndarray, held: int, normalize: bool
+) -> np.ndarray:
+    """The rows in `order` as float32, filled and scaled by those after the first `held`."""
+    features = [feature for block in blocks for feature in block.T]
+    out = np.empty((len(order), len(features)), np.float32)
+    # A band of features at a time: no float64 copy of the whole is made, each feature is
+    # worked on while it is in the processor's cache, and `out` is written in runs, not cells.
+    together = max(1, CACHED // len(order))
+    band = np.empty((min(max(BAND, together), len(features)), len(order)), np.float32)
+    for start in range(0, len(features), len(band)):
+        members = features[start : start + len(band)]
+        for first in range(0, len(members), together):
+            group = np.array(members[first : first + together])
+            values = group.take(order, axis=1).astype(np.float64, copy=False)
+            _fill_and_scale(values, held, normalize)
+            band[first : first + len(values)] = values
+        out[:, start : start + len(members)] = band[: len(members)].T
+    return out
+
+
+def _fill_and_scale(values: np.ndarray, held: int, normalize: bool) -> None:
+    """In place, on (features, rows)."""
+    train = values[:, held:]
+    for feature in np.flatnonzero(np.isnan(values.sum(axis=1))):
+        missing = np.isnan(values[feature])
+        known = train[feature][~missing[held:]]
+        if len(known):
+            values[feature, missing] = known[0] + (known - known[0]).mean()
+        else:
+            values[feature] = 0  # nothing can be learnt about it
     if normalize:
-        mean, std = train.mean(axis=0), train.std(axis=0)
-        std[std == 0] = 1
-        train, val = (train - mean) / std, (val - mean) / std
-    return train.astype(np.float32), val.astype(np.float32)
+        # Measured from one of its own values, a constant feature is exactly zero, and a large
+        # offset is gone before anything is summed.
+        values -= train[:, :1].copy()
+        values -= train.mean(axis=1, keepdims=True)
+        std = np.sqrt(np.einsum("ij,ij->i", train, train) / train.shape[1])
+        values /= np.where(std > 0, std, 1)[:, None]
+        np.clip(values[:, :held], -MAX_VALUE, MAX_VALUE, out=values[:, :held])

@@ -1,0 +1,188 @@
+"""Reading a column of text as numbers, dates or labels."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from actlab.data.notation import COMMA, CURRENCY, GAP, GROUPING, MISSING, POINT, Notation
+from actlab.data.table import Column, Place, numeric, quoted
+
+ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
+ANY_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d\d(\d\d)?)($|[T ])"
+UNIT = rf"{CURRENCY} ?| ?({CURRENCY}|%)$| [\pL°][\pL°/]{{0,4}}$"
+TRIM = ' \t\r\n\x00"\u200b\ufeff'
+FEW = 12  # so few different values, some of them words, can be a scale such as 1, 2, 3+
+
+
+@dataclass(frozen=True)
+class Distinct:
+    """A column as its different values, so that each is examined once."""
+
+    name: str
+    texts: pa.Array  # null where missing
+    codes: np.ndarray  # per row, an index into `texts`
+    counts: np.ndarray
+    place: Place
+
+    def first(self, among: np.ndarray) -> str:
+        row = int(among[self.codes].argmax())
+        return f"{quoted([self.texts[self.codes[row]].as_py()])} on {self.place(row)}"
+
+
+def read_cells(name: str, strings: pa.ChunkedArray, place: Place, notation: Notation) -> Column:
+    if (values := _plain_numbers(strings, notation.mark)) is not None:
+        return numeric(name, values, place)
+    encoded = pc.dictionary_encode(strings.cast(pa.large_string()).combine_chunks(), "encode")
+    texts = encoded.dictionary
+    if not pc.all(pc.string_is_ascii(texts)).as_py():
+        texts = pc.utf8_normalize(texts, "NFKC")
+    texts = pc.utf8_trim(texts, TRIM)
+    texts = pc.if_else(pc.is_in(texts, pa.array(MISSING, texts.type)), None, texts)
+    codes = encoded.indices.to_numpy()
+    cells = Distinct(name, texts, codes, np.bincount(codes, minlength=len(texts)), place)
+    return _dates(cells) or _numbers(cells, notation)
+
+
+def dates(name: str, times: pa.Array) -> Column:
+    microseconds = times.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
+    return Column(name, "date", microseconds.to_numpy(zero_copy_only=False) / 1e6)
+
+
+def _plain_numbers(strings: pa.ChunkedArray, mark: str) -> np.ndarray | None:
+    """The usual case, without patterns: bare numbers that agree with the file's decimal mark."""
+    for part in (strings[:100], strings) if len(strings) > 5000 else (strings,):  # failing is slow
+        if mark != "." and pc.any(pc.match_substring(part, ".")).as_py():
+            return None
+        if mark == ",":
+            part = pc.replace_substring(part, ",", ".")
+        if len(part) and (part[-1].as_py() or " ").startswith(" "):
+            part = pc.ascii_trim_whitespace(part)
+        try:
+            numbers = part.cast(pa.float64())
+        except pa.ArrowInvalid:
+            return None
+    return numbers.to_numpy()
+
+
+def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(texts, pattern).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def _dates(cells: Distinct) -> Column | None:
+    sample = cells.texts.drop_null()[:100]
+    if 2 * _matches(sample, ANY_DATE).sum() <= len(sample):
+        return None
+    if _matches(sample, ISO_DATE).all():
+        for zone in (None, "UTC"):
+            with suppress(pa.ArrowInvalid):
+                times = cells.texts.cast(pa.timestamp("us", zone))
+                return dates(cells.name, times.take(cells.codes))
+    column = _labels(cells)
+    column.unusable = "it holds dates that are not all written as YYYY-MM-DD"
+    return column
+
+
+def _numbers(cells: Distinct, notation: Notation) -> Column:
+    """The column as numbers if it holds any, and as labels only for a stated reason."""
+    texts, unit = _without_unit(pc.replace_substring(cells.texts, "−", "-"))
+    point, comma = _matches(texts, POINT), _matches(texts, COMMA)
+    number = point | comma
+    if not number.any():
+        return _labels(cells)
+    gap = _matches(texts, GAP)
+    word = texts.is_valid().to_numpy(zero_copy_only=False) & ~number & ~gap
+    if word.any():
+        return _mixed(cells, number, word)
+
+    mark, doubt, problem = _choose_mark(cells, point, comma, _matches(texts, "[.,]"), notation)
+    if problem:
+        return Column(cells.name, "number", np.full(len(cells.codes), np.nan), problem=problem)
+    texts = pc.if_else(pa.array(number), texts, None)
+    texts = pc.replace_substring_regex(texts, GROUPING + ("|," if mark == "." else r"|\."), "")
+    values = pc.replace_substring(texts, ",", ".").cast(pa.float64())
+    column = numeric(cells.name, values.to_numpy(zero_copy_only=False)[cells.codes], cells.place)
+    if doubt:
+        column.notes.append(doubt)
+    if unit:
+        column.notes.append(f"In '{cells.name}', the unit '{unit}' is dropped from the numbers.")
+    if gap.any():
+        gaps = quoted(cells.texts.filter(gap).to_pylist())
+        column.notes.append(f"In '{cells.name}', these count as missing: {gaps}.")
+    return column
+
+
+def _without_unit(texts: pa.Array) -> tuple[pa.Array, str]:
+    """Drops a currency sign, % or short unit, if the column has only one."""
+    found = pc.extract_regex(texts, f"(?P<unit>{UNIT.replace('(', '(?:')})").drop_null()
+    units = pc.unique(pc.utf8_trim_whitespace(found.field("unit")))
+    if len(units) != 1:
+        return texts, ""
+    return pc.replace_substring_regex(texts, UNIT, ""), units[0].as_py()
+
+
+def _choose_mark(
+    cells: Distinct, point: np.ndarray, comma: np.ndarray, marked: np.ndarray, notation: Notation
+) -> tuple[str, str, str]:
+    """The decimal mark, a note if the column did not settle it, and a problem if nothing did."""
+    only_point, only_comma, either = point & ~comma, comma & ~point, point & comma & marked
+    if only_point.any() and only_comma.any():
+        problem = (
+            f"'{cells.name}' mixes decimal marks: {cells.first(only_point)} and "
+            f"{cells.first(only_comma)}. Use one of them throughout."
+        )
+        return "", "", problem
+    if only_point.any() or only_comma.any() or not either.any():
+        return "," if only_comma.any() else ".", "", ""
+    example = cells.first(either)
+    usual = not notation.semicolons and not _matches(cells.texts, ",").any()
+    if mark := notation.mark or ("." if usual else ""):
+        note = (
+            f"In '{cells.name}', {example} is read with '{mark}' as the decimal mark and "
+            f"'{',' if mark == '.' else '.'}' between thousands."
+        )
+        return mark, note, ""
+    problem = (
+        f"'{cells.name}' has {example}, which could be a decimal or a number in the thousands. "
+        "Save the file without thousands separators, with decimal points and commas between fields."
+    )
+    return "", "", problem
+
+
+def _mixed(cells: Distinct, number: np.ndarray, word: np.ndarray) -> Column:
+    """Numbers among words: a slip to be corrected, a short scale, or codes such as tickets."""
+    column = _labels(cells)
+    numbers, words = cells.counts[number].sum(), cells.counts[word].sum()
+    few = (number | word).sum() <= FEW
+    if numbers > words and (words <= max(2, numbers / 20) or (not few and word.sum() <= 3)):
+        column.problem = (
+            f"'{cells.name}' holds numbers, but has {cells.first(word)}. "
+            "Correct the value, or leave the cell empty if it is missing."
+        )
+    elif not few and number.sum() > word.sum():
+        column.unusable = f"it mixes numbers with text such as {cells.first(word)}"
+    else:
+        column.notes.append(
+            f"'{cells.name}' is read as text: beside numbers, it has {cells.first(word)}."
+        )
+    return column
+
+
+def _labels(cells: Distinct) -> Column:
+    """Labels in alphabetical order. Those differing only in case take the commonest spelling."""
+    keys = pc.utf8_lower(cells.texts)
+    ranks = pc.rank(keys, tiebreaker="dense").to_numpy().astype(np.int32) - 1
+    order = np.lexsort((-cells.counts, ranks))[: len(keys) - keys.null_count]  # nulls rank last
+    labels = cells.texts.take(order[np.diff(ranks[order], prepend=-1) > 0])
+    ranks[ranks >= len(labels)] = -1
+    column = Column(cells.name, "text", ranks[cells.codes], labels)
+    if len(labels) < len(order):
+        respelt = cells.texts.filter(pc.invert(pc.is_in(cells.texts, labels))).drop_null()
+        if len(respelt):
+            column.notes.append(
+                f"In '{cells.name}', labels that differ only in case count as one, "
+                f"such as {quoted(respelt[:3].to_pylist())}."
+            )
+    return column

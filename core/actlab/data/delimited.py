@@ -1,0 +1,145 @@
+"""CSV and other delimited text."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from actlab.data.cells import read_cells
+from actlab.data.layout import LINE, SEPARATORS, SPACES, Layout, find_layout, tabbed
+from actlab.data.notation import MISSING
+from actlab.data.table import Table, column_names, quoted
+from actlab.errors import InputError
+
+PADDING = " \t\xa0\x00\x1a,;|"
+TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|average|mean):?")
+
+
+def decode(raw: bytes, name: str) -> str:
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{name} is not UTF-8 text: line {line} has the byte "
+            f"{error.object[error.start]:#04x}. Save it as 'CSV UTF-8'."
+        ) from None
+
+
+def read_delimited(text: str, name: str) -> Table:
+    layout = find_layout(text, name)
+    notes = list(layout.notes)
+    text = text[layout.offset :]
+    if not text or text.isspace():
+        raise InputError(f"{name} has a header but no rows of data.")
+    if layout.separator == SPACES:
+        text = "".join(tabbed(match[0]) for match in LINE.finditer(text))
+    body = text.encode()
+    del text
+    cells, lines = _parse(body, layout, name, notes)
+    del body
+    cells, lines = _data_rows(cells, lines, notes)
+
+    columns = []
+    for title, column_name in zip(layout.header, column_names(layout.header), strict=True):
+        strings = cells.pop(0)  # each column's text is freed as its numbers are made
+        if title or strings.null_count < len(strings):
+            columns.append(
+                read_cells(column_name, strings, lambda row: f"line {lines[row]}", layout.notation)
+            )
+    return Table(name, columns, notes, named=any(layout.header))
+
+
+def _parse(
+    body: bytes, layout: Layout, name: str, notes: list[str]
+) -> tuple[list[pa.ChunkedArray], np.ndarray]:
+    """The cells as text, by column, and the line on which each row starts."""
+    width = len(layout.header)
+    skipped: list[csv.InvalidRow] = []
+
+    def uneven(row: csv.InvalidRow) -> str:
+        skipped.append(row)
+        harmless = row.actual_columns == 1 or row.text.startswith("#")
+        return "skip" if harmless or not row.text.strip(PADDING) else "error"
+
+    def refuse(row: csv.InvalidRow) -> InputError:
+        return InputError(
+            f"Line {layout.line + row.number} of {name} has {row.actual_columns} "
+            f"field{'s' * (row.actual_columns > 1)} where the others have {width}: "
+            f"{quoted([row.text])}. Look for a missing value or a stray quote, and put quotes "
+            f"around values that contain {SEPARATORS[layout.separator]}."
+        )
+
+    keys = [str(index) for index in range(width)]
+    has_quotes = b'"' in body
+    try:
+        table = csv.read_csv(
+            pa.py_buffer(body),
+            # Only on one thread does Arrow know a bad row's number. Each block costs per column.
+            csv.ReadOptions(
+                column_names=keys, use_threads=False, block_size=min(2**20 + width * 2**13, 2**28)
+            ),
+            csv.ParseOptions(
+                delimiter="\t" if layout.separator == SPACES else layout.separator,
+                newlines_in_values=has_quotes,
+                ignore_empty_lines=False,
+                invalid_row_handler=uneven,
+            ),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(keys, pa.string()),
+                null_values=MISSING,
+                strings_can_be_null=True,
+                check_utf8=False,
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        if skipped and "columns, got" in str(error):
+            raise refuse(skipped[-1]) from None
+        raise InputError(f"{name} has a quote that is never closed, or an endless line.") from error
+
+    numbers = np.arange(1, len(table) + len(skipped) + 1)
+    numbers = np.delete(numbers, [row.number - 1 for row in skipped])
+    cells = table.columns
+    remarks = [row for row in skipped if row.text.strip(PADDING)]
+    for row in remarks:
+        below = table.slice(np.searchsorted(numbers, row.number))
+        if row.text[0] != "#" and any(part.null_count < len(part) for part in below.columns):
+            raise refuse(row)
+    if remarks:
+        notes.append(f"Skipped as comments or footers: {quoted(row.text for row in remarks)}.")
+    lines = layout.line + numbers
+    if has_quotes and body.count(b"\n") > len(table) + len(skipped):
+        breaks = sum(pc.count_substring(part, "\n").fill_null(0).to_numpy() for part in cells)
+        lines += np.cumsum(breaks) - breaks
+        spanning = lines[np.flatnonzero(breaks)]
+        if len(spanning) and spanning[-1] == lines[-1] and body.count(b'"') % 2:
+            raise InputError(f"Line {lines[-1]} of {name} opens a quote that is never closed.")
+        if len(spanning):
+            notes.append(f"Quoted values span several lines (first on line {spanning[0]}).")
+    return cells, lines
+
+
+def _data_rows(
+    cells: list[pa.ChunkedArray], lines: np.ndarray, notes: list[str]
+) -> tuple[list[pa.ChunkedArray], np.ndarray]:
+    """Without empty rows, and without a last row of totals."""
+    keep = np.zeros(len(lines), bool)
+    for strings in cells:
+        keep |= strings.is_valid().to_numpy()
+        if keep.all():
+            break
+    if keep.any():
+        last = int(np.flatnonzero(keep)[-1])
+        strings = next(strings for strings in cells if strings[last].is_valid)
+        label = strings[last].as_py()
+        if TOTAL.fullmatch(label.strip()) and pc.index(strings, label).as_py() == last:
+            notes.append(f"Line {lines[last]} is left out as a summary: it starts with '{label}'.")
+            keep[last] = False
+    if keep.all():
+        return cells, lines
+    mask = pa.array(keep)
+    for index, strings in enumerate(cells):
+        cells[index] = strings.filter(mask)
+    return cells, lines[keep]

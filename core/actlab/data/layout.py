@@ -1,0 +1,180 @@
+"""Finding the table in a text file from its first lines: separator, header and first row."""
+
+import csv
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from actlab.data.notation import Notation, decimal_mark, is_number, is_word
+from actlab.data.table import quoted
+from actlab.errors import InputError
+
+SPACES = " "
+SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", SPACES: "spaces"}
+LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+FIELD = re.compile(r'"(?:[^"]|"")*"|\S+')
+NUMBERS_IN_A_ROW = re.compile(r"[-+.\d]*\d[.]? +[-+.]?\d")
+EDGE = 50  # of a wide table, this many columns at each end are examined
+
+
+class Row(NamedTuple):
+    first: int  # the lines it spans, as a slice
+    stop: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    header: list[str]  # blank where the file has none
+    line: int  # how many lines, and characters, come before the data
+    offset: int
+    notation: Notation
+    notes: list[str]
+
+
+def tabbed(line: str) -> str:
+    """A line whose fields are separated by runs of spaces, with one tab between them instead."""
+    return "\t".join(FIELD.findall(line) if '"' in line else line.split()) + "\n"
+
+
+def find_layout(text: str, name: str) -> Layout:
+    lines = _first_lines(text)
+    separator, rows = _separate(lines, name)
+    width = _width(rows)[0]
+    body = [row for row in rows if len(row.cells) == width]
+    header, start = _find_header(body)
+    if not header:
+        header = _uneven_header([row for row in rows if row.first < start], body)
+    notes = [f"Fields are separated by {SEPARATORS[separator]}."]
+    if not header:
+        notes.append(f"There is no header, so the columns are named column_1 to column_{width}.")
+    elif any(map(is_number, _edges(header.cells))):
+        notes.append(f"Line {header.first + 1} is taken as the header, although it holds numbers.")
+    above = [row for row in rows if row.first < start and not (header and row[0] == header[0])]
+    if skipped := [lines[row.first].strip() for row in above]:
+        notes.append(f"Skipped above the data: {quoted(skipped)}.")
+    mark = decimal_mark(cell for row in body if row.first >= start for cell in _edges(row.cells))
+    if mark == ",":
+        notes.append("The decimal mark is a comma.")
+    names = header.cells if header else [""] * width
+    offset = sum(map(len, lines[:start]))
+    return Layout(separator, names, start, offset, Notation(mark, separator == ";"), notes)
+
+
+def _first_lines(text: str) -> list[str]:
+    lines: list[str] = []
+    for match in LINE.finditer(text):
+        lines.append(match[0])
+        long = len(match[0]) > 1000  # then the table has begun, and a few rows show its shape
+        if len(lines) >= 300 or (long and len(lines) >= 20 and match.end() > 200_000):
+            break
+    return lines
+
+
+def _split(lines: list[str], separator: str) -> list[Row]:
+    if separator == SPACES:
+        reader = csv.reader(map(tabbed, lines), delimiter="\t")
+    else:
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    rows, first = [], 0
+    with suppress(csv.Error):  # a field of endless length: this is not the separator
+        for cells in reader:
+            if any(cells := [cell.strip() for cell in cells]):
+                rows.append(Row(first, reader.line_num, cells))
+            first = reader.line_num
+    return rows
+
+
+def _width(rows: list[Row]) -> tuple[int, int]:
+    """The usual number of fields, and how many rows have it."""
+    widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
+    return max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
+
+
+def _separate(lines: list[str], name: str) -> tuple[str, list[Row]]:
+    """The separator on which most rows agree. Spaces are common in text, so they come last."""
+    sample = "".join(lines)
+    if not sample.strip():
+        raise InputError(f"{name} is empty.")
+    if sample.lstrip().startswith(("{", "[{", "[\n", "<?xml", "<!DOCTYPE", "<html")):
+        raise InputError(f"{name} holds JSON or markup, not a table. Save it as CSV.")
+    splits = {mark: _split(lines, mark) if mark in sample else [] for mark in SEPARATORS}
+    agree = {mark: _width(rows)[1] for mark, rows in splits.items()}
+    best = max((mark for mark in SEPARATORS if mark != SPACES), key=agree.__getitem__)
+    runs = sum(any(map(NUMBERS_IN_A_ROW.match, _edges(row.cells))) for row in splits[best])
+    if 2 * agree[best] < len(splits[best]) or not agree[best] or 2 * runs > agree[best]:
+        best = SPACES if agree[SPACES] >= agree[best] else best
+    if not agree[best] or 4 * agree[best] < len(splits[best]):
+        raise InputError(
+            f"{name} has only one column. It needs inputs and a target, separated by commas, "
+            "semicolons, tabs, bars or spaces."
+        )
+    return best, splits[best]
+
+
+def _edges(cells: list[str]) -> list[str]:
+    return cells if len(cells) <= 2 * EDGE else cells[:EDGE] + cells[-EDGE:]
+
+
+def _find_header(rows: list[Row]) -> tuple[Row | None, int]:
+    """The header, if any, and the line on which the data starts."""
+    grid = [_edges(row.cells) for row in rows]
+    columns = list(zip(*grid, strict=True))
+    numeric = [sum(map(is_number, cells)) > sum(map(is_word, cells[1:])) for cells in columns]
+    measured = [[cell for cell, yes in zip(row, numeric, strict=True) if yes] for row in grid]
+    worded = [any(map(is_word, cells)) for cells in measured]
+    counted = [any(map(is_number, cells)) for cells in measured]
+    filled = [sum(map(bool, row)) for row in grid]
+    usual = sorted(filled)[len(filled) // 2]
+    full = [index for index, count in enumerate(filled) if 2 * count > usual]  # titles are not
+
+    data = next((index for index in full if counted[index] and not worded[index]), len(rows))
+    if candidates := [index for index in range(data) if worded[index]]:
+        # Titles, group names and units have fewer different cells than the names have.
+        header = max(candidates, key=lambda index: (not counted[index], len({*grid[index], ""})))
+        last = header
+        if last + 1 < data and worded[last + 1] and not counted[last + 1]:
+            last += 1  # a row of units
+        return rows[header], rows[last].stop
+    first = full[0]
+    if _names_columns(grid[first:]):
+        return rows[first], rows[first].stop
+    return None, rows[min(first, counted.index(True) if any(counted) else first)].first
+
+
+def _names_columns(grid: list[list[str]]) -> bool:
+    """Whether the first row is a header, where no word stands above a column of numbers."""
+    top, *rest = grid
+    numbers = [int(cell) for cell in top if cell.isdecimal() and len(cell) < 10]
+    below = [{row[index] for row in rest} for index, cell in enumerate(top) if is_word(cell)]
+    repeated = sum(cell in seen for cell, seen in zip(filter(is_word, top), below, strict=True))
+    if not any(map(is_number, top)):
+        return 2 * repeated < len(below)
+    if repeated or len(numbers) < sum(map(is_number, top)) or len(numbers) < 2:
+        return False
+    if numbers[:EDGE] == list(range(min(len(numbers), EDGE))):  # pandas' default names
+        return len(numbers) > 2 or bool(below)
+    rising = all(a < b for a, b in pairwise(numbers))  # years, wavelengths
+    return rising and any(5 * len(seen) <= len(rest) for seen in below)
+
+
+def _uneven_header(above: list[Row], body: list[Row]) -> Row | None:
+    """A header with one field too few or too many, from a trailing separator or R's row names."""
+    if not above or any(map(is_number, above[-1].cells)):
+        return None
+    first, stop, cells = above[-1]
+    extra = len(cells) - len(body[0].cells)
+    if extra == 1 and cells[0] == "#":  # as numpy.savetxt writes it
+        return Row(first, stop, cells[1:])
+    if extra == 1 and not cells[-1]:
+        return Row(first, stop, cells[:-1])
+    if extra == -1 and len(cells) > 1:
+        if not any(row.cells[-1] for row in body):
+            return Row(first, stop, [*cells, ""])
+        if len({row.cells[0] for row in body}) == len(body) and body[0].cells[0].isalnum():
+            return Row(first, stop, ["", *cells])
+    return None
