@@ -1,0 +1,1 @@
+"""Trains populations of networks as one batched program, and yields their frames."""

@@ -1,0 +1,54 @@
+"""The optimizers, with torch.optim's defaults, on one flat (members, size) buffer.
+
+Each gives the step that it would take at a learning rate of 1. The population scales that by each
+member's own rate.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from actlab.engine.kernels import Call
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    pytorch: str  # its constructor in torch.optim, up to the rate and decay
+    slots: int  # buffers of state; the first holds the step, and with none the gradient does
+    calls: Callable[..., list[Call]]  # of the gradient, the count of steps and the slots
+    decoupled_decay: bool = False
+
+
+def _momentum(grads: Tensor, count: Tensor, velocity: Tensor) -> list[Call]:
+    return [partial(torch.add, grads, velocity, alpha=0.9, out=velocity)]
+
+
+def _rmsprop(grads: Tensor, count: Tensor, step: Tensor, square: Tensor) -> list[Call]:
+    return [
+        partial(square.mul_, 0.99),
+        partial(square.addcmul_, grads, grads, value=0.01),
+        partial(torch.sqrt, square, out=step),
+        partial(step.add_, 1e-8),
+        partial(torch.div, grads, step, out=step),
+    ]
+
+
+def _adam(grads: Tensor, count: Tensor, step: Tensor, mean: Tensor, square: Tensor) -> list[Call]:
+    # The kernel behind torch.optim.Adam(fused=True). At rate −1 on zeros it leaves the step.
+    fused = partial(
+        torch._fused_adam_, [step], [grads], [mean], [square], [], [count],
+        lr=-1.0, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+    )  # fmt: skip
+    return [partial(count.add_, torch.ones_like(count)), step.zero_, fused]
+
+
+OPTIMIZERS = {
+    "sgd": Optimizer("SGD(model.parameters()", 0, lambda grads, count: []),
+    "momentum": Optimizer("SGD(model.parameters(), momentum=0.9", 1, _momentum),
+    "rmsprop": Optimizer("RMSprop(model.parameters()", 2, _rmsprop),
+    "adam": Optimizer("Adam(model.parameters()", 3, _adam),
+    "adamw": Optimizer("AdamW(model.parameters()", 3, _adam, decoupled_decay=True),
+}

@@ -1,0 +1,133 @@
+"""Networks of one shape, stacked on a leading axis and stepped together."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from actlab.engine import weights
+from actlab.engine.batches import Batches, Stream
+from actlab.engine.kernels import Call, bind, run
+from actlab.engine.network import Network
+from actlab.engine.optimizers import OPTIMIZERS
+from actlab.engine.shape import Shape, split_of
+from actlab.experiment import Experiment
+
+
+class Population:
+    """A step is `forward()` and then `update()`. Call both inside `kernels.one_thread()`."""
+
+    def __init__(
+        self, shape: Shape, experiments: Sequence[Experiment], dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.shape, self.experiments, self.step = shape, list(experiments), 0
+        device = torch.device(shape.device)
+        self.params = torch.cat([weights.initial(e, shape, dtype) for e in experiments]).to(device)
+        self._optimizer = OPTIMIZERS[shape.optimizer]
+        self.state = [torch.zeros_like(self.params) for _ in range(self._optimizer.slots)]
+        self._count = torch.zeros((), device=device)
+        self.grads = torch.zeros_like(self.params)
+        self.lr = self._column("lr")  # before warm-up; events change it
+        self.rate = torch.zeros_like(self.lr)  # of the last step
+        # Each logit's largest size since the last frame, so that no blow-up falls between frames.
+        self.peaks = self.params.new_zeros(len(experiments), shape.outputs, shape.batch)
+        self.splits = [split_of(e) for e in experiments]
+        sources = list(zip(self.splits, (e.seed for e in experiments), strict=True))
+        streams = {source: Stream(*source, device) for source in set(sources)}
+        self._batches = Batches(shape, [streams[source] for source in sources])
+        self._generators = [
+            torch.Generator(device).manual_seed(e.seed) for e in experiments if shape.dropout
+        ]
+        self._bind()
+
+    @property
+    def direction(self) -> Tensor:
+        """The last step at rate 1: (members, size)."""
+        return self.state[0] if self.state else self.grads
+
+    def forward(self) -> None:
+        x, y = next(self._batches)
+        self.network.x.copy_(x)
+        self.network.y.copy_(y)
+        run(self._forward)
+
+    def diverged(self) -> list[int]:
+        """The members whose outputs are no longer finite. On a GPU this waits for the device."""
+        if math.isfinite(self.peaks.max()):
+            return []
+        return self.peaks.flatten(1).amax(1).isfinite().logical_not().nonzero().flatten().tolist()
+
+    def update(self) -> None:
+        self.step += 1
+        if self.step <= self._rate_changes_until:
+            torch.mul(self.lr, (self.step / self._warmup).clamp_(max=1), out=self.rate)
+        run(self._update)
+
+    def set_lr(self, member: int, lr: float) -> None:
+        self.lr[member] = lr
+        self._rate_changes_until = max(self._rate_changes_until, self.step + 1)
+
+    def keep(self, members: list[int]) -> None:
+        """Drop all other members, so that nothing more is spent on them."""
+        self.experiments = [self.experiments[member] for member in members]
+        self.splits = [self.splits[member] for member in members]
+        self._generators = [self._generators[member] for member in members if self.shape.dropout]
+        self.params, self.grads, self.lr, self.rate, self.peaks, *self.state = (
+            values[members]
+            for values in (self.params, self.grads, self.lr, self.rate, self.peaks, *self.state)
+        )
+        self._batches.keep(members)
+        self._bind()
+
+    def _column(self, setting: str) -> Tensor:
+        return self.params.new_tensor([[getattr(e, setting)] for e in self.experiments])
+
+    def _bind(self) -> None:
+        shape, kinds = self.shape, weights.kinds_of(self.experiments)
+        self.network = Network(shape, self.params, shape.batch, dropout=shape.dropout)
+        self._warmup = self._column("warmup").clamp_(min=1)
+        self._rate_changes_until = max(self.step + 1, *(e.warmup for e in self.experiments))
+        sizes = torch.empty_like(self.peaks)
+        self._forward = [
+            *self._draw_masks(),
+            *chain(*self.network.forward(kinds)),
+            partial(torch.abs, self.network.logits, out=sizes),
+            partial(torch.maximum, self.peaks, sizes, out=self.peaks),
+        ]
+        optimize = self._optimizer.calls(self.grads, self._count, *self.state)
+        if any(e.weight_decay for e in self.experiments):
+            decayed = self.direction if self._optimizer.decoupled_decay else self.grads
+            decay = partial(decayed.addcmul_, self.params, self._column("weight_decay"))
+            optimize.insert(len(optimize) if self._optimizer.decoupled_decay else 0, decay)
+        self._update = [
+            *chain(*reversed(self.network.backward(kinds, self.grads))),
+            *self._clip(),
+            *optimize,
+            partial(self.params.addcmul_, self.direction, self.rate, value=-1),
+        ]
+
+    def _draw_masks(self) -> list[Call]:
+        if not self.shape.dropout:
+            return []
+        masks, dropout = self.network.masks, self._column("dropout")
+        draws = zip(masks, self._generators, strict=True)
+        return [
+            *(partial(own.uniform_, generator=generator) for own, generator in draws),
+            partial(masks.ge_, dropout),
+            partial(masks.mul_, 1 / (1 - dropout)),
+        ]
+
+    def _clip(self) -> list[Call]:
+        if not self.shape.clip:
+            return []
+        scale = torch.empty_like(self.lr)
+        return [
+            *bind(torch.linalg.vector_norm, scale, self.grads, dim=1, keepdim=True),
+            partial(scale.add_, 1e-6),  # as clip_grad_norm_ does
+            partial(torch.div, self._column("clip"), scale, out=scale),
+            partial(scale.clamp_, max=1),
+            partial(self.grads.mul_, scale),
+        ]

@@ -1,0 +1,282 @@
+"""The one description of a run: its fields, defaults, limits and help text."""
+
+import difflib
+import json
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+import tomli_w
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    model_validator,
+)
+
+from actlab import activations
+from actlab.data import BUILT_IN
+from actlab.errors import InputError
+from actlab.initialisers import INITIALISERS
+
+MAX_DEPTH = 200
+MAX_WIDTH = 8192
+MAX_STEPS = 100_000_000
+MAX_EVENTS = 200
+MAX_TEXT = 100_000  # characters of TOML, or of one setting in a link
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number, not true or false")
+    return value
+
+
+def _known_init(name: str) -> str:
+    if name not in INITIALISERS:
+        raise ValueError(f"should be one of {', '.join(INITIALISERS)}")
+    return name
+
+
+def _as_text(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _one_or_many(value: Any) -> str:
+    return "many" if isinstance(value, list | tuple) else "one"
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+Number = Annotated[float, BeforeValidator(_not_a_flag)]
+Rate = Annotated[Number, Field(ge=0, le=1e6)]
+Width = Annotated[Whole, Field(ge=1, le=MAX_WIDTH)]
+ActivationName = Annotated[str, AfterValidator(activations.check)]
+Widths = Annotated[
+    Annotated[Width, Tag("one")] | Annotated[tuple[Width, ...], Tag("many")],
+    Discriminator(_one_or_many),
+]
+ActivationNames = Annotated[
+    Annotated[ActivationName, Tag("one")] | Annotated[tuple[ActivationName, ...], Tag("many")],
+    Discriminator(_one_or_many),
+]
+
+
+def _setting(default: Any, title: str, description: str, **limits: Any) -> Any:
+    return Field(default, title=title, description=description, **limits)
+
+
+class Event(BaseModel):
+    """A change made once `step` updates are done."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    step: Whole = Field(ge=0, le=MAX_STEPS)
+    lr: Rate | None = None  # the learning rate from here on
+    revive: bool = False  # recycle the dead and dormant units now
+    revive_every: Whole | None = Field(None, ge=0, le=MAX_STEPS)  # from here on; 0 ends it
+
+    @property
+    def label(self) -> str:
+        parts = [] if self.lr is None else [f"rate {self.lr:g}"]
+        if self.revive_every is not None:
+            parts.append(f"revive every {self.revive_every}" if self.revive_every else "revive off")
+        return ", ".join(parts + ["revived"] * self.revive)
+
+
+class Experiment(BaseModel):
+    """Everything that decides a run. "Depth" counts hidden layers; the output layer is extra."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    dataset: Annotated[str, BeforeValidator(_as_text)] = _setting(
+        "digits", "Data", "A built-in data set, or the path of your own file.", min_length=1
+    )
+    target: str | None = _setting(
+        None, "Target", "The column of your file to predict; by default the last."
+    )
+    task: Literal["auto", "classes", "numbers"] = _setting(
+        "auto", "Task", "Whether your file's target holds classes or numbers."
+    )
+    normalize: bool = _setting(
+        True, "Standardise", "Give inputs, and numeric targets, mean 0 and deviation 1."
+    )
+    depth: Whole = _setting(6, "Depth", "How many hidden layers.", ge=1, le=MAX_DEPTH)
+    width: Widths = _setting(64, "Width", "Units in each hidden layer, or a list, one per layer.")
+    activation: ActivationNames = _setting(
+        "relu",
+        "Activation",
+        "What each unit applies to its sum: a name, a formula of x, or a list, one per layer.",
+    )
+    leak: Number = _setting(0.01, "Leak", "Leaky ReLU's slope below zero.", ge=0, le=1)
+    output: Literal["auto", "linear", "softmax", "sigmoid", "tanh", "relu"] = _setting(
+        "auto", "Output", "The last activation. Auto is softmax for classes, linear for numbers."
+    )
+    loss: Literal["auto", "cross_entropy", "mse"] = _setting(
+        "auto", "Loss", "What training lowers. Auto is cross-entropy for classes, MSE for numbers."
+    )
+    init: Annotated[str, AfterValidator(_known_init)] = _setting(
+        "he", "Initialisation", "How the starting weights are drawn."
+    )
+    init_scale: Number = _setting(
+        1.0, "Initial scale", "Multiplies every starting weight.", ge=0, le=1e6
+    )
+    bias: Number = _setting(
+        0.0, "Bias", "The starting bias of hidden units. Below 0, ReLUs start off.", ge=-1e6, le=1e6
+    )
+    norm: Literal["none", "batch", "layer"] = _setting(
+        "none", "Normalisation", "Rescales sums before the activation: over the batch or the layer."
+    )
+    dropout: Number = _setting(
+        0.0, "Dropout", "The share of outputs silenced at random in each step.", ge=0, lt=1
+    )
+    residual: bool = _setting(
+        False, "Residual", "Add each layer's input to its output, where they are equally wide."
+    )
+    optimizer: Literal["adam", "sgd", "momentum", "rmsprop", "adamw"] = _setting(
+        "adam", "Optimizer", "How gradients become steps. Momentum is SGD with momentum 0.9."
+    )
+    lr: Rate = _setting(0.001, "Learning rate", "The size of each step. Too large, and units die.")
+    weight_decay: Number = _setting(
+        0.0, "Weight decay", "Pulls every parameter towards zero; 0 is off.", ge=0, le=1e3
+    )
+    clip: Number = _setting(
+        0.0, "Clipping", "The largest gradient norm allowed; 0 is off.", ge=0, le=1e9
+    )
+    warmup: Whole = _setting(
+        0, "Warm-up", "Steps over which the learning rate climbs; 0 is off.", ge=0, le=MAX_STEPS
+    )
+    events: tuple[Event, ...] = _setting(
+        (), "Events", "Changes in mid-run: a new rate, or a revival.", max_length=MAX_EVENTS
+    )
+    batch_size: Whole = _setting(64, "Batch size", "Rows in each step.", ge=1, le=1_000_000)
+    steps: Whole = _setting(500, "Steps", "How many updates to make.", ge=0, le=MAX_STEPS)
+    seed: Whole = _setting(
+        0, "Seed", "Fixes the split, the starting weights and the batches.", ge=0, lt=2**32
+    )
+    device: str = _setting(
+        "cpu", "Device", "Where to train: cpu or cuda.", pattern=r"^(cpu|cuda(:\d{1,2})?)$"
+    )
+
+    def __init__(self, /, **settings: Any) -> None:
+        for name in ("width", "activation"):  # a list gives the depth, unless that is stated
+            if isinstance(settings.get(name), list | tuple):
+                settings.setdefault("depth", len(settings[name]))
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise InputError("; ".join(map(_explain, error.errors()[:5]))) from None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in ("width", "activation"):
+            if isinstance(value := getattr(self, name), tuple) and len(value) != self.depth:
+                raise ValueError(f"{name}: lists {len(value)} layers, but depth is {self.depth}")
+        if self.norm == "batch" and self.batch_size < 2:
+            raise ValueError("batch_size: batch normalisation needs at least 2 rows")
+        return self
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return self.width if isinstance(self.width, tuple) else (self.width,) * self.depth
+
+    @property
+    def activations(self) -> tuple[str, ...]:
+        names = self.activation
+        return names if isinstance(names, tuple) else (names,) * self.depth
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some settings changed."""
+        settings = dict(self)
+        if any(isinstance(changes.get(name), list | tuple) for name in ("width", "activation")):
+            del settings["depth"]
+        return type(self)(**settings | changes)
+
+    def settings(self) -> dict[str, Any]:
+        """Every setting that has a value, as plain numbers, text and lists."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def describe(self) -> str:
+        """One line, such as "digits, 6×64 ReLU, He, adam 0.001"."""
+        shape = "-".join(map(str, self.widths))
+        if len(set(self.widths)) == 1:
+            shape = f"{self.depth}×{self.widths[0]}"
+        names = "/".join(dict.fromkeys(map(activations.label, self.activations)))
+        start = INITIALISERS[self.init].label
+        return f"{Path(self.dataset).name}, {shape} {names}, {start}, {self.optimizer} {self.lr:g}"
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.settings())
+
+    def save(self, path: str | Path) -> None:
+        Path(path).write_text(self.to_toml(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | Path) -> Self:
+        """Read a TOML file. A data file beside it is found from any working directory."""
+        path = Path(path)
+        try:
+            if path.stat().st_size > MAX_TEXT:
+                raise InputError(f"an experiment may have {MAX_TEXT:,} bytes")
+            experiment = cls(**tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"{path.name}: {error}") from None
+        beside = path.parent / experiment.dataset
+        if experiment.dataset in BUILT_IN:
+            return experiment
+        return experiment.replace(dataset=beside) if beside.exists() else experiment
+
+    def to_text(self) -> dict[str, str]:
+        """Every setting as text, as it stands in a link or on the command line."""
+        return {
+            name: value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+            for name, value in self.settings().items()
+        }
+
+    @classmethod
+    def from_text(cls, settings: Mapping[str, str]) -> Self:
+        return cls(**{name: parse_setting(name, text) for name, text in settings.items()})
+
+
+def parse_setting(name: str, text: str) -> Any:
+    """One setting from its text. A list is JSON or, for widths and names, has commas."""
+    if len(text) > MAX_TEXT:
+        raise InputError(f"{name[:40]}: may have {MAX_TEXT:,} characters")
+    if name in ("width", "activation", "events") and text.startswith("["):
+        try:
+            return json.loads(text)
+        except (ValueError, RecursionError):
+            raise InputError(f"{name}: {text[:40]!r} is not a JSON list") from None
+    if name in ("width", "activation") and "," in text and "(" not in text:
+        return text.split(",")
+    return text
+
+
+def choices(name: str) -> tuple[str, ...]:
+    """The named values of a setting, or nothing if it is a number or free text."""
+    tables: dict[str, Any] = {"activation": activations.ACTIVATIONS, "init": INITIALISERS}
+    named = get_args(Experiment.model_fields[name].annotation)
+    return tuple(tables.get(name) or (value for value in named if isinstance(value, str)))
+
+
+def _explain(error: Any) -> str:
+    place = ".".join(str(part)[:40] for part in error["loc"] if part not in ("one", "many"))
+    if error["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(place, Experiment.model_fields, n=1)
+        close = close or [n for n, f in Experiment.model_fields.items() if _spelt(f.title, place)]
+        return f"{place}: no such setting" + (f"; did you mean {close[0]}?" if close else "")
+    message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if not place:
+        return message
+    got = "" if place.startswith("activation") else f" (got {error['input']!r:.40})"
+    return f"{place}: {message}{got}"
+
+
+def _spelt(title: str | None, name: str) -> bool:
+    return (title or "").lower().replace(" ", "_") == name

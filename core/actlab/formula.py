@@ -1,0 +1,121 @@
+"""Activations typed as formulas of x. The text is parsed and walked, never evaluated as Python."""
+
+import ast
+import difflib
+import operator
+import warnings
+from collections.abc import Callable
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from actlab.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_LENGTH = 200
+MAX_NESTING = 20
+MAX_NUMBER = 1e6
+
+# name in a formula: (name in torch, number of arguments)
+FUNCTIONS = {
+    **{
+        name: (name, 1)
+        for name in ("abs", "atan", "cos", "erf", "exp", "log", "relu", "sigmoid", "sin", "sqrt")
+    },
+    "tanh": ("tanh", 1),
+    "softplus": ("nn.functional.softplus", 1),
+    "max": ("maximum", 2),
+    "min": ("minimum", 2),
+}
+CONSTANTS = {"pi": 3.141592653589793, "e": 2.718281828459045}
+OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
+    ast.Add: ("({} + {})", operator.add),
+    ast.Sub: ("({} - {})", operator.sub),
+    ast.Mult: ("({} * {})", operator.mul),
+    ast.Div: ("({} / {})", operator.truediv),
+    ast.Pow: ("({} ** {})", operator.pow),
+    ast.USub: ("(-{})", operator.neg),
+    ast.UAdd: ("{}", operator.pos),
+}
+
+
+class Formula:
+    """A checked formula. Call it on a tensor; `source` is the same thing as a line of PyTorch."""
+
+    def __init__(self, text: str) -> None:
+        if len(text) > MAX_LENGTH:
+            raise InputError(f"a formula may have {MAX_LENGTH} characters; this has {len(text)}")
+        self.text = " ".join(text.replace("^", "**").replace("−", "-").split())
+        self._uses_x = False
+        self.source, self._function = self._walk(self._parse(), depth=1)
+        if not self._uses_x:
+            raise InputError(f"the formula {self.text!r} does not use x")
+
+    def __call__(self, x: "Tensor") -> "Tensor":
+        return self._function(x)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Formula, (self.text,)
+
+    def _parse(self) -> ast.expr:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return ast.parse(self.text, mode="eval").body
+        except (SyntaxError, ValueError) as error:
+            column = (getattr(error, "offset", None) or len(self.text)) - 1
+            self._refuse(column, "cannot read this; check the brackets, and write 2x as 2 * x")
+
+    def _refuse(self, column: int, reason: str) -> NoReturn:
+        raise InputError(f"{reason} (at character {max(column, 0) + 1} of {self.text!r})")
+
+    def _walk(self, node: ast.expr, depth: int) -> tuple[str, Callable[["Tensor"], "Tensor"]]:
+        if depth > MAX_NESTING:
+            self._refuse(node.col_offset, f"a formula may nest {MAX_NESTING} levels deep")
+        match node:
+            case ast.Name("x"):
+                self._uses_x = True
+                return "x", lambda x: x
+            case ast.Name(name) if name in CONSTANTS:
+                return _number(CONSTANTS[name])
+            case ast.Constant(int() | float() as value) if not isinstance(value, bool):
+                if value > MAX_NUMBER:
+                    self._refuse(node.col_offset, f"numbers may be at most {MAX_NUMBER:g}")
+                return _number(float(value))
+            case ast.BinOp(left, op, right) if type(op) in OPERATORS:
+                return self._apply(*OPERATORS[type(op)], [left, right], depth)
+            case ast.UnaryOp(op, operand) if type(op) in OPERATORS:
+                return self._apply(*OPERATORS[type(op)], [operand], depth)
+            case ast.Call(ast.Name(name), arguments, []) if name in FUNCTIONS:
+                path, count = FUNCTIONS[name]
+                if len(arguments) != count:
+                    self._refuse(node.col_offset, f"{name} takes {count} argument(s)")
+                template = f"torch.{path}({', '.join(['{}'] * count)})"
+                return self._apply(template, _torch_function(path), arguments, depth)
+            case ast.Name(name) | ast.Call(ast.Name(name), _, []):
+                close = difflib.get_close_matches(name.lower(), [*FUNCTIONS, "x"], n=1)
+                hint = f"did you mean {close[0]}?" if close else f"use x, {', '.join(FUNCTIONS)}"
+                self._refuse(node.col_offset, f"cannot use {name!r} here; {hint}")
+        self._refuse(node.col_offset, "use only x, numbers, + - * / ** and functions")
+
+    def _apply(
+        self, template: str, function: Callable[..., Any], operands: list[ast.expr], depth: int
+    ) -> tuple[str, Callable[["Tensor"], "Tensor"]]:
+        sources, parts = zip(*(self._walk(operand, depth + 1) for operand in operands), strict=True)
+        return template.format(*sources), lambda x: function(*(part(x) for part in parts))
+
+
+def _number(value: float) -> tuple[str, Callable[["Tensor"], "Tensor"]]:
+    return f"x.new_full((), {value!r})", lambda x: x.new_full((), value)
+
+
+def _torch_function(path: str) -> Callable[..., "Tensor"]:
+    def call(*arguments: "Tensor") -> "Tensor":
+        import torch  # checking a formula should not cost the import
+
+        return operator.attrgetter(path)(torch)(*arguments)
+
+    return call
+
+
+parse = lru_cache(maxsize=256)(Formula)

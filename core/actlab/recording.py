@@ -1,0 +1,209 @@
+"""Frames and their tables: what diagnosis, charts and exports read. Nothing here needs torch."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Self
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+STATES = ("missing", "dead", "stuck", "dormant", "active")  # a unit has the first that applies
+REACH = 6.0  # curves and histograms of pre-activations span ±REACH; the end bins hold the rest
+BINS = 48
+CURVE_X = np.linspace(-REACH, REACH, 2 * BINS + 1)
+
+LAYER_MEASURES = {
+    "sparsity": "share of outputs that are zero",
+    "dead": "share of units whose output is zero on every row",
+    "stuck": "share of units that are flat on every row",
+    "saturated": "share of outputs on a levelled-off tail",
+    "dormant": "share of units whose mean absolute output is at most 0.1 of their layer's average",
+    "act_mean": "mean of the outputs",
+    "act_std": "standard deviation of the outputs",
+    "act_max": "largest output",
+    "grad_norm": "L2 norm of the mean loss's gradient for the layer's weights",
+    "pre_grad_rms": "root mean square gradient of each example's own loss at the pre-activations",
+    "weight_norm": "L2 norm of the layer's weights",
+    "update_ratio": "L2 norm of the optimizer's last step, over `weight_norm`",
+    "rank": "effective rank of the outputs: exp of the entropy of their singular values",
+    "rows": "how many examples the frame rests on",
+    "flat": "share of outputs in a flat region",
+    "off": "share of units on a rectifier's negative flat side on every row",
+    "always_on": "share of units that are flat on no row",
+    "duplicates": "share of units that are a copy of an earlier unit",
+    "signal": "root mean square, over units, of each unit's standard deviation across rows",
+    "pre_mean": "mean of the pre-activations",
+}
+
+Status = Literal["running", "finished", "diverged", "stopped"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
+
+
+class Segment(_Record):
+    """A stretch of an activation's input, from the previous segment's end to `end`."""
+
+    end: float
+    closed: bool  # whether `end` itself belongs to it
+    zero: bool
+    flat: bool
+    saturated: bool
+    off: bool  # a rectifier's negative flat side
+
+
+class Curve(_Record):
+    """The shape of an activation, derived from the function itself."""
+
+    segments: tuple[Segment, ...]
+    values: tuple[float, ...]  # at CURVE_X
+    slopes: tuple[float, ...]
+    steepest: float
+    low: float  # the range of its outputs; may be infinite
+    high: float
+    linear: bool
+
+    @property
+    def rectifier(self) -> bool:
+        return self.segments[0].off
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The range that a histogram of outputs covers."""
+        low = min(self.values)
+        return low, max(*self.values, low + 1e-3)
+
+
+class Layer(_Record):
+    """A hidden layer: numbered from 1 by the engine, named by module path when watched."""
+
+    name: int | str
+    activation: str
+    units: int
+    curve: Curve
+
+
+class Mark(_Record):
+    """Something done to the network in mid-run."""
+
+    step: int
+    label: str
+
+
+class Plot(_Record):
+    """Training rows to draw under the fit, for data with one or two inputs."""
+
+    x: tuple[tuple[float, ...], ...]
+    y: tuple[float, ...]
+    low: tuple[float, ...]  # the corners of the grid on which the network is drawn
+    high: tuple[float, ...]
+
+
+class Setup(_Record):
+    """What stays the same from frame to frame."""
+
+    layers: tuple[Layer, ...] = ()
+    steps: int | None = None  # how many are planned, if that is known
+    loss: str = ""  # "cross_entropy", "mse", or the name of another loss
+    classes: tuple[str, ...] = ()
+    marks: tuple[Mark, ...] = ()
+    unobserved: tuple[str, ...] = ()  # what could not be seen, a sentence each
+    plot: Plot | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """One measurement of the network, after `step` updates. A missing number is NaN."""
+
+    step: int
+    overall: dict[str, float]  # loss, val_loss, val_score, the output's range, ...
+    layers: dict[str, np.ndarray]  # LAYER_MEASURES, each (layers,)
+    units: dict[str, np.ndarray]  # firing_rate, and state as an index into STATES; layer by layer
+    pictures: dict[str, np.ndarray] = field(default_factory=dict)  # not in every frame
+
+
+@dataclass(eq=False)
+class Recording:
+    setup: Setup = field(default_factory=Setup)
+    frames: list[Frame] = field(default_factory=list)
+    status: Status = "running"
+
+    @property
+    def steps(self) -> np.ndarray:
+        return np.array([frame.step for frame in self.frames], dtype=np.int64)
+
+    @property
+    def names(self) -> list[int | str]:
+        return [layer.name for layer in self.setup.layers]
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.array([layer.units for layer in self.setup.layers], dtype=np.int64)
+
+    @property
+    def score_name(self) -> str:
+        return "accuracy" if self.setup.classes else "R²"
+
+    def overall(self, name: str) -> np.ndarray:
+        """One number over time: (frames,)."""
+        return np.array([frame.overall.get(name, np.nan) for frame in self.frames], dtype=float)
+
+    def by_layer(self, name: str) -> np.ndarray:
+        """One measure over time: (frames, layers)."""
+        missing = np.full(len(self.setup.layers), np.nan)
+        rows = [frame.layers.get(name, missing) for frame in self.frames]
+        return np.array(rows).reshape(len(rows), len(missing))
+
+    def by_unit(self, name: str) -> np.ndarray:
+        """`firing_rate` or `state` over time: (frames, all units)."""
+        rows = [frame.units[name] for frame in self.frames]
+        return np.array(rows).reshape(len(rows), self.sizes.sum())
+
+    def unit_range(self, index: int) -> slice:
+        """Where the layer at this position lies among a frame's units."""
+        start = int(self.sizes[:index].sum())
+        return slice(start, start + self.setup.layers[index].units)
+
+    def until(self, index: int) -> Self:
+        """The recording as it stood at one frame."""
+        if index >= len(self.frames) - 1:
+            return self
+        return type(self)(self.setup, self.frames[: index + 1], "running")
+
+    def history_table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        first = ["loss", "val_loss", "val_score"]
+        others = sorted({name for frame in self.frames for name in frame.overall} - {*first})
+        return pd.DataFrame({"step": self.steps, **{n: self.overall(n) for n in first + others}})
+
+    def layer_table(self) -> "pd.DataFrame":
+        measures = {name: self.by_layer(name).ravel() for name in LAYER_MEASURES}
+        measures["rows"] = np.nan_to_num(measures["rows"]).astype(np.int64)
+        return self._table(np.ones_like(self.sizes), measures)
+
+    def unit_table(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        numbers = [unit for size in self.sizes for unit in range(size)]
+        columns = {
+            "unit": np.tile(np.array(numbers, dtype=np.int64), len(self.frames)),
+            "firing_rate": self.by_unit("firing_rate").ravel(),
+            "state": pd.Index(STATES).take(self.by_unit("state").ravel().astype(np.intp)),
+        }
+        return self._table(self.sizes, columns)
+
+    def _table(self, rows_per_layer: np.ndarray, columns: dict[str, np.ndarray]) -> "pd.DataFrame":
+        import pandas as pd
+
+        layers = np.repeat(np.arange(len(rows_per_layer)), rows_per_layer)
+        return pd.DataFrame(
+            {
+                "step": np.repeat(self.steps, len(layers)),
+                "layer": pd.Index(self.names).take(np.tile(layers, len(self.frames))),
+                **columns,
+            }
+        )

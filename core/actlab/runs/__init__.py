@@ -1,0 +1,1 @@
+"""A recording with its findings, its folder on disk, and its exports."""

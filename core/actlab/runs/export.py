@@ -1,0 +1,105 @@
+"""A run as one file: an HTML report, CSV, JSON or a zip."""
+
+import io
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic_core import to_json
+
+from actlab.data import BUILT_IN
+from actlab.errors import InputError
+from actlab.runs import format
+from actlab.runs.folder import write_whole
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from actlab.runs.run import Run
+
+T = TypeVar("T")
+
+
+def table_csv(table: "pd.DataFrame") -> bytes:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    import pyarrow as pa
+    import pyarrow.csv
+
+    texts = table.select_dtypes(exclude=["number", "bool"]).astype(str)
+    safe = {name: texts[name].str.replace(r"^(\s*[=+\-@])", r"'\1", regex=True) for name in texts}
+    out = io.BytesIO()
+    pyarrow.csv.write_csv(pa.Table.from_pandas(table.assign(**safe), preserve_index=False), out)
+    return out.getvalue()
+
+
+def summary(run: "Run") -> dict[str, Any]:
+    return {
+        "format": format.VERSION,
+        "name": run.name,
+        "status": run.status,
+        "experiment": run.experiment and run.experiment.settings(),
+        **asdict(run.diagnosis),
+        "dead_units": run.dead_units,
+        "fixes": [fix.model_dump() for fix in run.fixes],
+    }
+
+
+def as_json(run: "Run") -> bytes:
+    tables = {"history": run.history.to_dict("records"), "layers": run.layers.to_dict("records")}
+    return to_json(summary(run) | tables, inf_nan_mode="null")
+
+
+def as_html(run: "Run") -> bytes:
+    from actlab.runs import report
+
+    return report.page(run).encode()
+
+
+def as_zip(run: "Run") -> bytes:
+    files = run.files()
+    files |= {
+        f"{name}.csv": table_csv(getattr(run, name)) for name in ("history", "layers", "units")
+    }
+    files["findings.json"] = to_json(summary(run), indent=1, inf_nan_mode="null")
+    if run.experiment:
+        files["experiment.toml"] = run.experiment.to_toml().encode()
+    if run.experiment and format.WEIGHTS in files:
+        from actlab.runs import network
+
+        files["network.py"] = network.script(
+            run.experiment, run.recording.setup, run.model()
+        ).encode()
+        if run.experiment.dataset in BUILT_IN:
+            parts = zip(("x_train", "y_train", "x_val", "y_val"), run.data(), strict=True)
+            files["data.safetensors"] = format.encode_weights({n: t.numpy() for n, t in parts})
+    out = io.BytesIO()
+    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return out.getvalue()
+
+
+FORMATS: dict[str, Callable[["Run"], bytes]] = {
+    ".html": as_html,
+    ".csv": lambda run: table_csv(run.layers),
+    ".json": as_json,
+    ".zip": as_zip,
+}
+
+
+def check(path: str | Path, formats: Mapping[str, Any]) -> Path:
+    """Refuse a path that cannot be written, so that commands can do so before they train."""
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in formats:
+        raise InputError(f"cannot export {path.name}: end its name with {', '.join(formats)}")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot export {path.name}: the folder {path.parent} does not exist")
+    return path
+
+
+def write(path: str | Path, formats: Mapping[str, Callable[[T], bytes]], subject: T) -> Path:
+    path = check(path, formats)
+    write_whole(path, formats[path.suffix.lower()](subject))
+    return path

@@ -1,0 +1,1 @@
+"""Jobs made of runs: train, compare, sweep and try fixes."""

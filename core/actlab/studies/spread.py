@@ -1,0 +1,149 @@
+"""Cutting many experiments into cache-sized populations, and running them on every core."""
+
+import os
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+import loky
+import psutil
+
+from actlab.engine.shape import Shape
+from actlab.errors import InputError
+from actlab.experiment import Experiment
+from actlab.studies.train import located
+
+WORKER_BYTES = 1 << 30  # set aside for each process: torch itself takes a third of this
+IDLE_SECONDS = 120  # after which a worker process leaves
+
+T = TypeVar("T")
+Chunk = dict[int, Experiment]  # experiments of one shape, by their position in the whole job
+
+
+def cores() -> int:
+    return max(1, min(loky.cpu_count(), psutil.virtual_memory().available // WORKER_BYTES))
+
+
+def chunks(numbered: Iterable[tuple[int, Experiment]], most: int = 1 << 30) -> Iterator[Chunk]:
+    """Populations that fit the cache, of at most `most` members, made as they are needed."""
+    waiting: dict[Shape, Chunk] = defaultdict(dict)
+    for index, experiment in numbered:
+        shape = Shape.of(experiment)
+        waiting[shape][index] = located(experiment)
+        if len(waiting[shape]) >= min(most, shape.members_in_cache):
+            yield waiting.pop(shape)
+    yield from waiting.values()
+
+
+def spread(
+    work: Callable[[Chunk], T], jobs: Iterable[Chunk], scheduler: str | None = None
+) -> Generator[T, None, None]:
+    """The result of `work` on each chunk, as they finish. Closing the iterator cancels the rest."""
+    jobs = iter(jobs)
+    if scheduler:
+        return _on_dask(work, jobs, scheduler)
+    first = list(islice(jobs, 2))
+    on_gpu = any(e.device != "cpu" for chunk in first for e in chunk.values())
+    helpers = 0 if len(first) < 2 or on_gpu else cores() - 1
+    return _locally(work, chain(first, jobs), helpers)
+
+
+def _locally(
+    work: Callable[[Chunk], T], jobs: Iterator[Chunk], helpers: int
+) -> Generator[T, None, None]:
+    """This process works too, and a helper gets a chunk only once it has started. So a short job
+    never waits for helpers to import torch."""
+    results: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    lock, handed_out, received = threading.Lock(), 0, 0
+
+    def take(for_helper: bool) -> Chunk | None:
+        nonlocal handed_out
+        with lock:
+            handed_out += for_helper  # before it can fail, so that the failure is waited for
+            chunk = next(jobs, None)
+            handed_out -= for_helper and chunk is None
+            return chunk
+
+    def feed(pool: Any) -> None:
+        try:
+            pool.submit(os.getpid).result()
+        except RuntimeError:  # the pool broke, or Python is exiting; this process does the work
+            return
+        try:
+            while chunk := take(for_helper=True):
+                results.put((_on_pool(pool, work, chunk), None))
+        except BaseException as error:
+            results.put((None, error))
+
+    def receive() -> T:
+        nonlocal received
+        result, error = results.get()
+        received += 1
+        if error:
+            raise error
+        return result
+
+    if helpers:
+        pool = loky.get_reusable_executor(
+            helpers, timeout=IDLE_SECONDS, initializer=_start_helper, initargs=(os.getpid(),)
+        )
+        for _ in range(helpers):
+            threading.Thread(target=feed, args=(pool,), daemon=True).start()
+    try:
+        while chunk := take(for_helper=False):
+            yield work(chunk)
+            while not results.empty():
+                yield receive()
+        while received < handed_out:
+            yield receive()
+    finally:
+        with lock:
+            jobs = iter(())
+
+
+def _on_pool(pool: Any, work: Callable[[Chunk], T], chunk: Chunk) -> T:
+    try:
+        return pool.submit(work, chunk).result()
+    except loky.BrokenProcessPool:  # a helper was killed
+        return work(chunk)
+
+
+def _start_helper(parent: int) -> None:
+    def leave_with_parent() -> None:
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                threading.Event().wait(0.5)
+        os._exit(0)
+
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+
+
+def _on_dask(
+    work: Callable[[Chunk], T], jobs: Iterator[Chunk], scheduler: str
+) -> Generator[T, None, None]:
+    """Dask runs a lost worker's chunks again. Only a few are in flight, so memory stays flat."""
+    try:
+        from distributed import Client, as_completed
+    except ImportError:
+        raise InputError('scheduler: needs Dask; run pip install "dask[distributed]"') from None
+    try:
+        client = Client(scheduler, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"scheduler: cannot reach {scheduler} ({error})") from None
+    with client:
+        flying = as_completed(loop=client.loop)
+
+        def top_up() -> None:
+            room = 2 * max(1, sum(client.nthreads().values())) - flying.count()
+            for chunk in islice(jobs, max(room, 0)):
+                flying.add(client.submit(work, chunk, pure=False))
+
+        top_up()
+        for future in flying:
+            top_up()
+            yield future.result()

@@ -1,0 +1,84 @@
+"""A verdict for every combination of some settings. An interrupted sweep resumes."""
+
+import hashlib
+import json
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from actlab.data import BUILT_IN
+from actlab.experiment import Experiment
+from actlab.runs import home
+from actlab.runs.outcome import outcome
+from actlab.studies.grid import MAX_CELLS, Grid
+from actlab.studies.spread import Chunk, chunks, cores, spread
+from actlab.studies.train import train_together
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+FRAMES = 5
+
+Rows = dict[int, dict[str, Any]]  # outcomes, by their cell's position in the grid
+
+
+def sweep(
+    experiment: Experiment,
+    *,
+    scheduler: str | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    **axes: Iterable[Any],
+) -> "pd.DataFrame":
+    """One row for each combination of the given settings, the last varying fastest.
+
+    `scheduler` is the address of a Dask scheduler; without it, every local core is used.
+    `progress` is called with the number of cells done and their total.
+    """
+    grid = Grid(experiment, axes, most=MAX_CELLS)
+    rows: Rows = {}
+    with closing(outcomes(grid, scheduler)) as finishing:
+        for done in finishing:
+            rows |= done
+            if progress:
+                progress(len(rows), len(grid))
+    return grid.table(rows)
+
+
+def outcomes(grid: Grid, scheduler: str | None = None) -> Generator[Rows, None, None]:
+    """Cells as they finish, starting with those that an interrupted attempt left."""
+    checkpoint = _checkpoint(grid)
+    resumed = dict(_read(checkpoint))
+    yield resumed
+    left = ((i, grid.experiment(cell)) for i, cell in enumerate(grid.cells()) if i not in resumed)
+    jobs = chunks(left, most=-(-len(grid) // cores()))
+    with checkpoint.open("a") as file, closing(spread(_judge, jobs, scheduler)) as finishing:
+        for rows in finishing:
+            file.write("\n" + json.dumps(list(rows.items())))  # a torn line spoils only itself
+            file.flush()
+            yield rows
+    checkpoint.unlink(missing_ok=True)
+
+
+def _judge(chunk: Chunk) -> Rows:
+    runs = train_together(list(chunk.values()), frames=FRAMES, bare=True)
+    return dict(zip(chunk, map(outcome, runs), strict=True))
+
+
+def _checkpoint(grid: Grid) -> Path:
+    """Named after everything that decides the results, a data file's contents included."""
+    datasets = grid.axes.get("dataset", [grid.base.dataset])
+    paths = [Path(name).expanduser().absolute() for name in datasets if name not in BUILT_IN]
+    files = [file for path in paths for file in (path, *path.glob("*")) if file.is_file()]
+    stamps = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    identity = repr((version("actlab"), grid.base, grid.axes, grid.own_init, stamps))
+    folder = home.home() / "sweeps"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.jsonl"
+
+
+def _read(checkpoint: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    for line in checkpoint.read_text().splitlines() if checkpoint.exists() else ():
+        with suppress(ValueError):
+            yield from json.loads(line)

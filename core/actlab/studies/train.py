@@ -1,0 +1,109 @@
+"""Training runs: one, or several of one shape together."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from actlab.data import BUILT_IN
+from actlab.engine.shape import split_of
+from actlab.engine.training import Training
+from actlab.experiment import Experiment
+from actlab.runs.network import checksum
+from actlab.runs.run import Run
+
+WEIGHTS_EVERY = 1.0  # seconds between saves of a run's weights while it trains
+
+
+class Session:
+    """A `Training` whose members are `Run`s, kept up to date on disk where they have folders.
+
+    Leaving it early, by an error or Ctrl-C, marks the runs as stopped.
+    """
+
+    def __init__(
+        self,
+        experiments: Sequence[Experiment],
+        folders: Sequence[str | Path] = (),
+        *,
+        frames: int | None = None,
+        bare: bool = False,
+    ) -> None:
+        self.training = Training([located(e) for e in experiments], frames=frames, bare=bare)
+        self.runs = [Run(member.recording, member.experiment) for member in self.training.members]
+        self._saved_at = -WEIGHTS_EVERY
+        for run, member in zip(self.runs, self.training.members, strict=True):
+            if not bare and member.experiment.dataset not in BUILT_IN:
+                run.data_checksum = checksum(split_of(member.experiment))
+        for run, folder in zip(self.runs, folders, strict=False):
+            run.write_to(folder)
+
+    def advance(self, **limits: Any) -> None:
+        """As `Training.advance`."""
+        self.training.advance(**limits)
+        self.flush(weights=time.monotonic() - self._saved_at > WEIGHTS_EVERY)
+
+    def flush(self, *, weights: bool) -> None:
+        if weights:
+            self._saved_at = time.monotonic()
+        for run, member in zip(self.runs, self.training.members, strict=True):
+            run.experiment = member.experiment
+            if run.status != "running":
+                run.weights = member.weights
+            elif weights and run.folder:
+                run.weights = self.training.weights(member)
+            run.flush()
+
+    def __iter__(self) -> Iterator[int]:
+        """Train to the end, yielding the step after each frame and at least twice a second."""
+        while not self.training.done:
+            self.advance(seconds=0.5)
+            yield self.training.step
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        for run in self.runs:
+            if run.status == "running":
+                run.recording.status = "stopped"
+            run.flush()
+
+
+def located(experiment: Experiment) -> Experiment:
+    """With its data file's full path, which other processes and later days can still follow."""
+    if experiment.dataset in BUILT_IN:
+        return experiment
+    return experiment.replace(dataset=Path(experiment.dataset).expanduser().absolute())
+
+
+def train_together(
+    experiments: Sequence[Experiment], frames: int | None = None, bare: bool = False
+) -> list[Run]:
+    """Train experiments of one shape to the end, in memory."""
+    with Session(experiments, frames=frames, bare=bare) as session:
+        for _ in session:
+            pass
+    return session.runs
+
+
+def train(
+    experiment: Experiment,
+    *,
+    folder: str | Path | None = None,
+    frames: int | None = None,
+    progress: Callable[[int], object] | None = None,
+) -> Run:
+    """Train one network and measure it in about `frames` frames (60 unless the run is long).
+
+    With `folder`, the run is written there as it trains, and `actlab.load` can open it meanwhile.
+    `progress` is called with the number of steps done.
+    """
+    with Session([experiment], [folder] if folder else [], frames=frames) as session:
+        for step in session:
+            if progress:
+                progress(step)
+    return session.runs[0]
