@@ -140,9 +140,11 @@ class Probe:
             known[loss] |= task.input_scale(x)
         return {
             "loss": task.loss_of(prediction, self._y, loss),
+            "score": task.score_of(prediction, self._y),
             "val_loss": task.loss_of(val, y_val, loss),
             "val_score": task.score_of(val, y_val),
             **task.output_range(prediction),
+            "output_squashed": self.shape.output != "linear",
             **known[loss],
         }
 
