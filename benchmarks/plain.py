@@ -38,7 +38,7 @@ DEFAULTS: Settings = {
     "optimizer": "adam",
     "lr": 0.001,
     "weight_decay": 0.0,
-    "clip": None,
+    "clip": 0.0,
     "warmup": 0,
     "batch_size": 64,
     "steps": 500,
