@@ -7,11 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from actlab.data.limits import MAX_CLASSES
 from actlab.data.notation import COMMA, CURRENCY, GAP, GROUPING, MISSING, POINT, Notation
 from actlab.data.table import Column, Place, numeric, quoted
 
 ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?$"
 ANY_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]\d\d(\d\d)?)($|[T ])"
+DATE_FORMS = (
+    *("%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y"),
+    *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),  # used where only one of a pair fits
+)
 UNIT = rf"{CURRENCY} ?| ?({CURRENCY}|%)$| [\pL°][\pL°/]{{0,4}}$"
 TRIM = ' \t\r\n\x00"\u200b\ufeff'
 FEW = 12  # so few different values, some of them words, can be a scale such as 1, 2, 3+
@@ -54,10 +59,8 @@ def dates(name: str, times: pa.Array) -> Column:
 def _plain_numbers(strings: pa.ChunkedArray, mark: str) -> np.ndarray | None:
     """The usual case, without patterns: bare numbers that agree with the file's decimal mark."""
     for part in (strings[:100], strings) if len(strings) > 5000 else (strings,):  # failing is slow
-        if mark != "." and pc.any(pc.match_substring(part, ".")).as_py():
-            return None
-        if mark == ",":
-            part = pc.replace_substring(part, ",", ".")
+        if mark != ".":
+            part = pa.chunked_array([_respelt(chunk, mark) for chunk in part.chunks], part.type)
         if len(part) and (part[-1].as_py() or " ").startswith(" "):
             part = pc.ascii_trim_whitespace(part)
         try:
@@ -65,6 +68,14 @@ def _plain_numbers(strings: pa.ChunkedArray, mark: str) -> np.ndarray | None:
         except pa.ArrowInvalid:
             return None
     return numbers.to_numpy()
+
+
+def _respelt(strings: pa.Array, mark: str) -> pa.Array:
+    """With `mark` as a point, and points spoilt. Much faster than replacing value by value."""
+    present, offsets, text = strings.buffers()
+    table = bytes.maketrans(b".,", b"!." if mark else b"!,")
+    buffers = [present, offsets, pa.py_buffer(text.to_pybytes().translate(table))]
+    return pa.Array.from_buffers(strings.type, len(strings), buffers, offset=strings.offset)
 
 
 def _matches(texts: pa.Array, pattern: str) -> np.ndarray:
@@ -80,8 +91,17 @@ def _dates(cells: Distinct) -> Column | None:
             with suppress(pa.ArrowInvalid):
                 times = cells.texts.cast(pa.timestamp("us", zone))
                 return dates(cells.name, times.take(cells.codes))
+    readings = []
+    for form in (date + time for date in DATE_FORMS for time in ("", " %H:%M", " %H:%M:%S")):
+        with suppress(pa.ArrowInvalid):
+            pc.strptime(sample, form, "s")
+            readings.append(pc.strptime(cells.texts, form, "s"))
+    if len(readings) == 1 and _matches(sample, r"\d{4}").all():
+        return dates(cells.name, readings[0].take(cells.codes))
     column = _labels(cells)
-    column.unusable = "it holds dates that are not all written as YYYY-MM-DD"
+    column.unusable = (
+        f"its dates, such as '{sample[0]}', are ambiguous or uneven; write them as YYYY-MM-DD"
+    )
     return column
 
 
@@ -171,8 +191,10 @@ def _mixed(cells: Distinct, number: np.ndarray, word: np.ndarray) -> Column:
 
 
 def _labels(cells: Distinct) -> Column:
-    """Labels in alphabetical order. Those differing only in case take the commonest spelling."""
-    keys = pc.utf8_lower(cells.texts)
+    """Labels in alphabetical order. Those that are nearly alike take the commonest spelling."""
+    keys = pc.utf8_rtrim(pc.utf8_lower(cells.texts), ".")
+    if len(keys) <= MAX_CLASSES:  # beyond that it is free text, and slow to search
+        keys = pc.replace_substring_regex(keys, r"\s+", " ")
     ranks = pc.rank(keys, tiebreaker="dense").to_numpy().astype(np.int32) - 1
     order = np.lexsort((-cells.counts, ranks))[: len(keys) - keys.null_count]  # nulls rank last
     labels = cells.texts.take(order[np.diff(ranks[order], prepend=-1) > 0])
@@ -182,7 +204,7 @@ def _labels(cells: Distinct) -> Column:
         respelt = cells.texts.filter(pc.invert(pc.is_in(cells.texts, labels))).drop_null()
         if len(respelt):
             column.notes.append(
-                f"In '{cells.name}', labels that differ only in case count as one, "
-                f"such as {quoted(respelt[:3].to_pylist())}."
+                f"In '{cells.name}', labels that differ only in case, spacing or a final full stop "
+                f"count as one, such as {quoted(respelt[:3].to_pylist())}."
             )
     return column

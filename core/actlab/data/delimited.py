@@ -13,33 +13,22 @@ from actlab.data.notation import MISSING
 from actlab.data.table import Table, column_names, quoted
 from actlab.errors import InputError
 
+CONTENT = re.compile(rb"\S")
 PADDING = " \t\xa0\x00\x1a,;|"
 TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|average|mean):?")
 
 
-def decode(raw: bytes, name: str) -> str:
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{name} is not UTF-8 text: line {line} has the byte "
-            f"{error.object[error.start]:#04x}. Save it as 'CSV UTF-8'."
-        ) from None
-
-
-def read_delimited(text: str, name: str) -> Table:
-    layout = find_layout(text, name)
+def read_delimited(raw: bytes, name: str) -> Table:
+    _require_utf8(raw, name)
+    layout = find_layout(raw, name)
     notes = list(layout.notes)
-    text = text[layout.offset :]
-    if not text or text.isspace():
+    if not CONTENT.search(raw, layout.offset):
         raise InputError(f"{name} has a header but no rows of data.")
+    start = layout.offset
     if layout.separator == SPACES:
-        text = "".join(tabbed(match[0]) for match in LINE.finditer(text))
-    body = text.encode()
-    del text
-    cells, lines = _parse(body, layout, name, notes)
-    del body
+        raw, start = b"".join(tabbed(match[0]) for match in LINE.finditer(raw, start)), 0
+    cells, lines = _parse(raw, start, layout, name, notes)
+    del raw
     cells, lines = _data_rows(cells, lines, notes)
 
     columns = []
@@ -52,8 +41,20 @@ def read_delimited(text: str, name: str) -> Table:
     return Table(name, columns, notes, named=any(layout.header))
 
 
+def _require_utf8(raw: bytes, name: str) -> None:
+    try:
+        if not raw.isascii():
+            raw.decode()
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{name} is not UTF-8 text: line {line} has the byte {raw[error.start]:#04x}. "
+            "Save it as 'CSV UTF-8'."
+        ) from None
+
+
 def _parse(
-    body: bytes, layout: Layout, name: str, notes: list[str]
+    raw: bytes, start: int, layout: Layout, name: str, notes: list[str]
 ) -> tuple[list[pa.ChunkedArray], np.ndarray]:
     """The cells as text, by column, and the line on which each row starts."""
     width = len(layout.header)
@@ -65,18 +66,22 @@ def _parse(
         return "skip" if harmless or not row.text.strip(PADDING) else "error"
 
     def refuse(row: csv.InvalidRow) -> InputError:
+        line = row.number  # counts rows, so it is short where quoted values span lines
+        exact = re.compile(rb"(?m)^%s\r?$" % re.escape(row.text.encode()))
+        if has_quotes and (match := exact.search(raw, start)):
+            line = max(line, raw.count(b"\n", start, match.start()) + 1)
         return InputError(
-            f"Line {layout.line + row.number} of {name} has {row.actual_columns} "
+            f"Line {layout.line + line} of {name} has {row.actual_columns} "
             f"field{'s' * (row.actual_columns > 1)} where the others have {width}: "
             f"{quoted([row.text])}. Look for a missing value or a stray quote, and put quotes "
             f"around values that contain {SEPARATORS[layout.separator]}."
         )
 
     keys = [str(index) for index in range(width)]
-    has_quotes = b'"' in body
+    has_quotes = raw.find(b'"', start) >= 0
     try:
         table = csv.read_csv(
-            pa.py_buffer(body),
+            pa.py_buffer(raw)[start:],
             # Only on one thread does Arrow know a bad row's number. Each block costs per column.
             csv.ReadOptions(
                 column_names=keys, use_threads=False, block_size=min(2**20 + width * 2**13, 2**28)
@@ -110,11 +115,11 @@ def _parse(
     if remarks:
         notes.append(f"Skipped as comments or footers: {quoted(row.text for row in remarks)}.")
     lines = layout.line + numbers
-    if has_quotes and body.count(b"\n") > len(table) + len(skipped):
+    if has_quotes and raw.count(b"\n", start) > len(table) + len(skipped):
         breaks = sum(pc.count_substring(part, "\n").fill_null(0).to_numpy() for part in cells)
         lines += np.cumsum(breaks) - breaks
         spanning = lines[np.flatnonzero(breaks)]
-        if len(spanning) and spanning[-1] == lines[-1] and body.count(b'"') % 2:
+        if len(spanning) and spanning[-1] == lines[-1] and raw.count(b'"', start) % 2:
             raise InputError(f"Line {lines[-1]} of {name} opens a quote that is never closed.")
         if len(spanning):
             notes.append(f"Quoted values span several lines (first on line {spanning[0]}).")
@@ -130,6 +135,8 @@ def _data_rows(
         keep |= strings.is_valid().to_numpy()
         if keep.all():
             break
+    if empty := np.count_nonzero(~keep):
+        notes.append(f"Rows without any value are skipped: {empty:,}.")
     if keep.any():
         last = int(np.flatnonzero(keep)[-1])
         strings = next(strings for strings in cells if strings[last].is_valid)

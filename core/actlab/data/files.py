@@ -65,7 +65,7 @@ def read(source: Source) -> "Table":
         inner = Path(path.name.lower().removesuffix(".gz")).suffix
         if inner in (*OTHER_FORMATS, *PARQUET, ".npz"):
             raise InputError(f"{path.name} cannot be read. Save it as plain CSV, Parquet or NPZ.")
-        return delimited.read_delimited(delimited.decode(_unpacked(path), path.name), path.name)
+        return delimited.read_delimited(_unpacked(path), path.name)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 from actlab.data.notation import Notation, decimal_mark, is_number, is_word
@@ -14,9 +15,8 @@ from actlab.errors import InputError
 
 SPACES = " "
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", SPACES: "spaces"}
-LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-FIELD = re.compile(r'"(?:[^"]|"")*"|\S+')
-NUMBERS_IN_A_ROW = re.compile(r"[-+.\d]*\d[.]? +[-+.]?\d")
+LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+FIELD = re.compile(rb'"(?:[^"]|"")*"|\S+')
 EDGE = 50  # of a wide table, this many columns at each end are examined
 
 
@@ -30,19 +30,20 @@ class Row(NamedTuple):
 class Layout:
     separator: str
     header: list[str]  # blank where the file has none
-    line: int  # how many lines, and characters, come before the data
+    line: int  # how many lines, and bytes, come before the data
     offset: int
     notation: Notation
     notes: list[str]
 
 
-def tabbed(line: str) -> str:
+def tabbed(line: bytes) -> bytes:
     """A line whose fields are separated by runs of spaces, with one tab between them instead."""
-    return "\t".join(FIELD.findall(line) if '"' in line else line.split()) + "\n"
+    return b"\t".join(FIELD.findall(line) if b'"' in line else line.split()) + b"\n"
 
 
-def find_layout(text: str, name: str) -> Layout:
-    lines = _first_lines(text)
+def find_layout(raw: bytes, name: str) -> Layout:
+    first_lines = _first_lines(raw)
+    lines = [line.decode("utf-8-sig") for line in first_lines]
     separator, rows = _separate(lines, name)
     width = _width(rows)[0]
     body = [row for row in rows if len(row.cells) == width]
@@ -61,29 +62,29 @@ def find_layout(text: str, name: str) -> Layout:
     if mark == ",":
         notes.append("The decimal mark is a comma.")
     names = header.cells if header else [""] * width
-    offset = sum(map(len, lines[:start]))
+    offset = sum(map(len, first_lines[:start]))
     return Layout(separator, names, start, offset, Notation(mark, separator == ";"), notes)
 
 
-def _first_lines(text: str) -> list[str]:
-    lines: list[str] = []
-    for match in LINE.finditer(text):
+def _first_lines(raw: bytes) -> list[bytes]:
+    lines = []
+    for match in LINE.finditer(raw):
         lines.append(match[0])
         long = len(match[0]) > 1000  # then the table has begun, and a few rows show its shape
-        if len(lines) >= 300 or (long and len(lines) >= 20 and match.end() > 200_000):
+        if len(lines) >= 300 or (long and len(lines) >= 15 and match.end() > 200_000):
             break
     return lines
 
 
 def _split(lines: list[str], separator: str) -> list[Row]:
     if separator == SPACES:
-        reader = csv.reader(map(tabbed, lines), delimiter="\t")
+        reader = csv.reader((tabbed(line.encode()).decode() for line in lines), delimiter="\t")
     else:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     rows, first = [], 0
     with suppress(csv.Error):  # a field of endless length: this is not the separator
         for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
+            if any(cells := list(map(str.strip, cells))):
                 rows.append(Row(first, reader.line_num, cells))
             first = reader.line_num
     return rows
@@ -98,22 +99,27 @@ def _width(rows: list[Row]) -> tuple[int, int]:
 def _separate(lines: list[str], name: str) -> tuple[str, list[Row]]:
     """The separator on which most rows agree. Spaces are common in text, so they come last."""
     sample = "".join(lines)
-    if not sample.strip():
+    if not sample.strip("\r\n" + "".join(SEPARATORS)):
         raise InputError(f"{name} is empty.")
     if sample.lstrip().startswith(("{", "[{", "[\n", "<?xml", "<!DOCTYPE", "<html")):
         raise InputError(f"{name} holds JSON or markup, not a table. Save it as CSV.")
     splits = {mark: _split(lines, mark) if mark in sample else [] for mark in SEPARATORS}
     agree = {mark: _width(rows)[1] for mark, rows in splits.items()}
     best = max((mark for mark in SEPARATORS if mark != SPACES), key=agree.__getitem__)
-    runs = sum(any(map(NUMBERS_IN_A_ROW.match, _edges(row.cells))) for row in splits[best])
-    if 2 * agree[best] < len(splits[best]) or not agree[best] or 2 * runs > agree[best]:
-        best = SPACES if agree[SPACES] >= agree[best] else best
+    weak = 2 * agree[best] <= len(splits[best])
+    if agree[SPACES] >= agree[best] and (weak or _words(splits[SPACES]) < _words(splits[best])):
+        best = SPACES
     if not agree[best] or 4 * agree[best] < len(splits[best]):
         raise InputError(
             f"{name} has only one column. It needs inputs and a target, separated by commas, "
             "semicolons, tabs, bars or spaces."
         )
     return best, splits[best]
+
+
+def _words(rows: list[Row]) -> float:
+    """The share of cells that are not numbers. A wrong separator glues numbers into words."""
+    return fmean(is_word(cell) for row in rows for cell in _edges(row.cells))
 
 
 def _edges(cells: list[str]) -> list[str]:

@@ -1,0 +1,149 @@
+"""What each column is read as, and what becomes of it."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from actlab.data import columns, load, preview
+from actlab.errors import InputError
+
+SIZES = [1.5, 2.25, 7.0]
+
+
+def described(path, name, **options):
+    return preview(path, **options).columns.set_index("column").loc[name]
+
+
+@pytest.mark.parametrize("gap", ["", "?", " ? ", "NA", "nan", "#DIV/0!", "-", "None", "inf"])
+def test_missing_numbers(table, gap):
+    column = described(table(x=[*SIZES, gap]), "x")
+    assert (column["read as"], column["missing"]) == ("number", 5)
+
+
+def test_signs_and_none_are_labels_among_words(table):
+    assert load(table(x=SIZES, y=["+", "-", "None"])).classes == ("+", "-", "None")
+
+
+@pytest.mark.parametrize(("separator", "cell"), [(";", "1.234"), (";", "1,234"), (",", '"1,234"')])
+def test_ambiguous_numbers_are_refused(table, separator, cell):
+    with pytest.raises(InputError, match=r"'1.234' on line 3, which could be"):
+        load(table(separator=separator, x=["5", cell]))
+
+
+@pytest.mark.parametrize(
+    ("cell", "other", "value"),
+    [("1.234", "0.5", 1.234), ("1.234", "0,5", 1234), ("1,234", "0,5", 1.234)],
+)
+def test_other_columns_settle_the_decimal_mark(table, cell, other, value):
+    assert preview(table(separator=";", x=[cell], other=[other])).head["x"][0] == value
+
+
+def test_a_late_word_in_a_long_column_is_found(table):
+    path = table(rows=6000, x=[*[1.5] * 5998, "broken", 2.5])
+    with pytest.raises(InputError, match="on line 6000"):
+        load(path)
+    assert columns(path) == ["x", "y"]
+
+
+def test_a_scale_with_words_is_a_category_and_says_so(table):
+    seen = preview(table(rooms=["1", "2", "3+"]))
+    assert seen.inputs == 3
+    assert any("'rooms' is read as text" in note and "'3+'" in note for note in seen.notes)
+
+
+def test_ticket_codes_do_not_stop_the_file(table):
+    tickets = [f"PC {n}" if n % 4 == 0 else 1000 + n for n in range(40)]
+    assert "left out" in described(table(40, ticket=tickets, x=SIZES), "ticket")["what was done"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "kept"),
+    [
+        ("PassengerId", range(500, 0, -7), False),
+        ("row", range(1, 21), False),
+        ("comment", [f"said {n} things" for n in range(20)], False),
+        ("blank", [""], False),
+        ("store_id", [1, 2, 3], True),
+        ("paid", range(500, 0, -7), True),
+        ("year", range(1990, 2010), True),
+    ],
+)
+def test_identifiers_and_free_text_are_left_out(table, name, values, kept):
+    assert load(table(**{name: values}, x=SIZES)).inputs == 1 + kept
+
+
+def test_a_headerless_first_column_of_serial_numbers_is_left_out(save):
+    text = "".join(f"{1000025 + 977 * n},{n % 7},{2 + n % 2 * 2}\n" for n in range(20))
+    data = load(save(text))
+    assert (data.inputs, data.classes) == (1, ("2", "4"))
+
+
+def test_rare_categories_share_an_input(table):
+    data = load(table(600, town=[f"t{n}" for n in range(150)]), normalize=False)
+    assert data.inputs == 101
+    assert (data.x_train.sum(axis=1) == 1).all()
+
+
+@pytest.mark.parametrize(
+    "day", ["2024-01-31", "2024-01-31T01:00:00+01:00", "31/01/2024", "1/31/2024", "31 Jan 2024"]
+)
+def test_dates(table, day):
+    path = table(day=[day, ""])
+    assert preview(path).head["day"][0] == pd.Timestamp("2024-01-31")
+    assert load(path, normalize=False).x_train[0, 0] == np.float32(1706659200)
+
+
+@pytest.mark.parametrize("day", ["01/02/2024", "31/01/24"])
+def test_ambiguous_dates_are_left_out(table, day):
+    assert "ambiguous" in described(table(day=[day], x=SIZES), "day")["what was done"]
+
+
+@pytest.mark.parametrize(
+    ("values", "task", "classes"),
+    [
+        ([10, 2, 4.0], "auto", ("2", "4", "10")),
+        ([10, 2, 4], "numbers", ()),
+        (SIZES, "auto", ()),
+        (SIZES, "classes", ("1.5", "2.25", "7")),
+        (range(18, 70), "auto", ()),
+        (range(30), "auto", tuple(map(str, range(30)))),
+    ],
+)
+def test_classes_or_numbers(table, values, task, classes):
+    data = load(table(300, x=SIZES, y=values), task=task)
+    assert data.classes == classes
+    assert data.y_train.shape == ((240,) if classes else (240, 1))
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "message"),
+    [
+        (["a", "b"], {"target": "sise"}, "no column 'sise'. Did you mean 'size'"),
+        (["a", "b"], {"task": "numbers"}, "'a' is not a number"),
+        (["a", "b"], {"task": "regression"}, "not 'regression'"),
+        (["a"], {}, "same value on every row"),
+        ([""], {}, "only 0 rows have a value"),
+        ([f"car {n}" for n in range(1001)], {}, r"free text.*Choose another \('size'\)"),
+        (range(1001), {"task": "classes"}, "1,001 classes, and the limit is 1,000"),
+    ],
+)
+def test_unusable_targets(table, values, options, message):
+    path = table(1001, size=SIZES, y=values)
+    with pytest.raises(InputError, match=message):
+        load(path, **options)
+    assert columns(path) == ["size", "y"]
+
+
+def test_no_usable_input(table):
+    with pytest.raises(InputError, match=r"no column to use as an input.*'name'"):
+        load(table(name=[f"n{n}" for n in range(20)]))
+
+
+def test_the_preview_matches_what_is_loaded(table):
+    path = table(Kind=["b", "a", "a", "?"], x=["NA", 1.5], y=["u", "v", "", "w", "w"])
+    seen, data = preview(path, "kind"), load(path, "kind")
+    assert (seen.rows, seen.target, seen.task, seen.classes) == (15, "Kind", "classes", ("a", "b"))
+    assert (len(data.x_train), len(data.x_val), data.inputs, seen.inputs) == (12, 3, 4, 4)
+    assert seen.columns["missing"].tolist() == [5, 10, 4]
+    assert seen.head.iloc[1].tolist() == ["a", 1.5, "v"]
+    assert "Rows without a target are left out: 5 of 20." in seen.notes

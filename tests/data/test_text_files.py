@@ -1,0 +1,134 @@
+"""Files as people save them read the same as clean ones, or the message names the cause."""
+
+import gzip
+import re
+
+import numpy as np
+import pytest
+
+from actlab.data import columns, load, preview
+from actlab.errors import InputError
+
+HEADER = "place,size,weight,kind\n"
+ROWS = [
+    f"{['north', 'south', 'west'][row % 3]},{row * 1.5 + 0.25},{900 + 37 * row},"
+    f"{['cat', 'dog'][row % 2]}\n"
+    for row in range(24)
+]
+BODY = "".join(ROWS)
+CLEAN = HEADER + BODY
+
+
+def with_row(row, at=5):
+    return HEADER + "".join([*ROWS[:at], row, *ROWS[at:]])
+
+
+SAME = {
+    "semicolons": CLEAN.replace(",", ";"),
+    "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "thousands points": re.sub(r";1(\d{3})", r";1.\1", CLEAN.replace(",", ";").replace(".", ",")),
+    "thousands commas": re.sub(r",1(\d{3})", r',"1,\1"', CLEAN),
+    "thousands spaces": re.sub(r",1(\d{3})", ",1\u202f\\1", CLEAN),
+    "tabs": CLEAN.replace(",", "\t"),
+    "bars": CLEAN.replace(",", "|"),
+    "runs of spaces": CLEAN.replace(",", "   "),
+    "spaces and a tab": re.sub(r" +(cat|dog)", '\t"\\1"', BODY.replace(",", "  ")),
+    "spaces and decimal commas": CLEAN.replace(",", " ").replace(".", ","),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "byte-order mark, no header": "\ufeff" + BODY,
+    "Windows line ends": CLEAN.replace("\n", "\r\n"),
+    "old Mac line ends": CLEAN.replace("\n", "\r"),
+    "no header": BODY,
+    "no header, decimal commas": BODY.replace(",", ";").replace(".", ","),
+    "title": "Animals, by place\n\n" + CLEAN,
+    "padded title": "Animals,,,\nExported,2024,,\n,,,\n" + CLEAN,
+    "group names": "where,body,body,what\n" + CLEAN,
+    "units": HEADER + ",cm,g,\n" + BODY,
+    "separator line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "comment": with_row("# checked, twice\n"),
+    "empty rows": with_row("\n,,,\n  \n") + ",,,\n\n",
+    "totals": CLEAN + "Total,420,31812,\n",
+    "footer": CLEAN + "\nSource: a survey\n",
+    "stray spaces": CLEAN.replace(",", " , "),
+    "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
+    "trailing separator": CLEAN.replace("\n", ",\n"),
+    "trailing separator in rows only": HEADER + BODY.replace("\n", ",\n"),
+    "pandas' index": "," + HEADER + "".join(f"{n},{row}" for n, row in enumerate(ROWS)),
+    "R's row names": HEADER + "".join(f'"{n}",{row}' for n, row in enumerate(ROWS, 1)),
+    "pandas' default names": "0,1,2,3\n" + BODY,
+    "years as names": "place,2019,2020,kind\n" + BODY,
+    "case": CLEAN.replace("cat", "Cat", 2).replace("west", "WEST", 1),
+    "full stop": CLEAN.replace("cat", "cat.", 1),
+    "currency": re.sub(r",(\d+),", r",$\1,", CLEAN),
+    "unit": re.sub(r",(\d+),", r",\1 kg,", CLEAN),
+}
+
+
+@pytest.mark.parametrize("text", SAME.values(), ids=SAME)
+def test_reads_as_the_clean_file(save, text):
+    clean, other = (
+        load(save(CLEAN, "clean.csv"), normalize=False),
+        load(save(text), normalize=False),
+    )
+    assert other.classes == ("cat", "dog")
+    for part in ("x_train", "y_train", "x_val", "y_val"):
+        np.testing.assert_array_equal(getattr(other, part), getattr(clean, part))
+
+
+def test_the_clean_file_has_the_written_values(save):
+    data = load(save(gzip.compress(CLEAN.encode()), "DATA.CSV.GZ"), normalize=False)
+    rows = np.column_stack([np.vstack([data.x_train, data.x_val]), [*data.y_train, *data.y_val]])
+    assert rows[rows[:, 3].argsort()].tolist() == [
+        [*np.eye(3)[row % 3], row * 1.5 + 0.25, 900 + 37 * row, row % 2] for row in range(24)
+    ]
+
+
+REFUSED = {
+    "": "is empty",
+    ",,\n,,\n": "is empty",
+    HEADER: "no rows",
+    "y\n" + "1\n2\n" * 9: "only one column",
+    '[{"a": 1, "b": 2}]': "JSON",
+    HEADER + "".join(ROWS[:4]): "4 rows; at least 10",
+    with_row("north,1.5,3,cat,extra\n"): "Line 7 .* 5 fields where the others have 4",
+    with_row("north,1.5\n"): "Line 7 .* 2 fields",
+    with_row("north\n"): "Line 7 .* 1 field ",
+    with_row('"two\nlines",1.5,3,cat\nnorth,1.5\n'): "Line 9 .* 2 fields",
+    with_row('north,1.5,3,"cat\n'): "Line 7 .* never closed",
+    with_row("north,about 3,3,cat\n", at=0): "'size' holds numbers, but has 'about 3' on line 2",
+    "Title\n" + with_row("\n \nnorth,1.5.2,3,cat\n"): "'1.5.2' on line 10",
+    with_row('"two\nlines",1.5,3,cat\nnorth,x,3,cat\n'): "'x' on line 9",
+    with_row('north,"1,5",3,cat\n'): "mixes decimal marks: '0.25' on line 2 and '1,5' on line 7",
+    with_row("north,1e300,3,cat\n"): "1e\\+300 on line 7",
+    with_row("Málaga,1.5,3,cat\n").encode("latin-1"): "not UTF-8 text: line 7",
+    CLEAN.encode("utf-16"): "not UTF-8",
+}
+
+
+@pytest.mark.parametrize(("text", "message"), REFUSED.items(), ids=REFUSED.values())
+def test_a_refusal_names_the_cause(save, text, message):
+    with pytest.raises(InputError, match=message):
+        load(save(text))
+
+
+def test_skipped_lines_are_reported(save):
+    notes = " ".join(preview(save(f"Animals\n{CLEAN}Total,1,2,\nSource: a survey\n")).notes)
+    assert all(text in notes for text in ("'Animals'", "Line 27", "'Source: a survey'"))
+
+
+def test_names_stay_text_and_become_distinct(save):
+    assert columns(save(" 007 ,x,x,NA\n" + BODY)) == ["007", "x", "x_2", "NA"]
+    assert columns(save(BODY)) == ["column_1", "column_2", "column_3", "column_4"]
+
+
+@pytest.mark.parametrize("header", ["", "cap,smell,safe\n"])
+def test_a_table_of_words_keeps_all_its_rows(save, header):
+    assert preview(save(header + "x,p,yes\nb,a,no\n" * 6)).rows == 12
+
+
+def test_a_wide_table_with_numbered_columns(save):
+    rows = np.random.default_rng(0).integers(0, 9, (12, 300))
+    lines = [range(300), *rows]
+    seen = preview(save("\n".join(",".join(map(str, line)) for line in lines)))
+    assert (seen.rows, seen.inputs, seen.target) == (12, 299, "299")
