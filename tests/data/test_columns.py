@@ -51,6 +51,10 @@ def test_a_scale_with_words_is_a_category_and_says_so(table):
     assert any("'rooms' is read as text" in note and "'3+'" in note for note in seen.notes)
 
 
+def test_amounts_in_different_units_are_text_and_say_so(table):
+    assert "'1 kg' on line 2 is not a plain number" in preview(table(x=["1 kg", "2 g"])).notes[-1]
+
+
 def test_ticket_codes_do_not_stop_the_file(table):
     tickets = [f"PC {n}" if n % 4 == 0 else 1000 + n for n in range(40)]
     assert "left out" in described(table(40, ticket=tickets, x=SIZES), "ticket")["what was done"]

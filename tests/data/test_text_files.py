@@ -49,6 +49,9 @@ SAME = {
     "comment": with_row("# checked, twice\n"),
     "empty rows": with_row("\n,,,\n  \n") + ",,,\n\n",
     "totals": CLEAN + "Total,420,31812,\n",
+    "totals without a label": CLEAN + ",420,31812,\n",
+    "wavelengths as names": "place,900.5,901.5,kind\n" + BODY,
+    "unit without a space": re.sub(r",(\d+),", r",\1kg,", CLEAN),
     "footer": CLEAN + "\nSource: a survey\n",
     "stray spaces": CLEAN.replace(",", " , "),
     "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
@@ -100,6 +103,8 @@ REFUSED = {
     "Title\n" + with_row("\n \nnorth,1.5.2,3,cat\n"): "'1.5.2' on line 10",
     with_row('"two\nlines",1.5,3,cat\nnorth,x,3,cat\n'): "'x' on line 9",
     with_row('north,"1,5",3,cat\n'): "mixes decimal marks: '0.25' on line 2 and '1,5' on line 7",
+    with_row("north,n.d.,n.d.,cat\n", at=0): "'n.d.' on line 2",
+    with_row("north,1.5,3 k,cat\n"): "'3 k' on line 7",
     with_row("north,1e300,3,cat\n"): "1e\\+300 on line 7",
     with_row("Málaga,1.5,3,cat\n").encode("latin-1"): "not UTF-8 text: line 7",
     CLEAN.encode("utf-16"): "not UTF-8",
@@ -125,6 +130,14 @@ def test_names_stay_text_and_become_distinct(save):
 @pytest.mark.parametrize("header", ["", "cap,smell,safe\n"])
 def test_a_table_of_words_keeps_all_its_rows(save, header):
     assert preview(save(header + "x,p,yes\nb,a,no\n" * 6)).rows == 12
+
+
+def test_a_first_row_with_a_usual_word_is_data(save):
+    assert preview(save("K,1,a\n2,2,b\n3,3,a\n4,1,b\n" * 5)).rows == 20
+
+
+def test_unlabelled_totals_do_not_become_a_target(save):
+    assert preview(save(CLEAN + ",420,31812,\n"), "weight").rows == 24
 
 
 def test_a_wide_table_with_numbered_columns(save):

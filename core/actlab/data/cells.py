@@ -17,7 +17,8 @@ DATE_FORMS = (
     *("%Y/%m/%d", "%Y.%m.%d", "%d.%m.%Y", "%d %b %Y", "%d-%b-%Y"),
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),  # used where only one of a pair fits
 )
-UNIT = rf"{CURRENCY} ?| ?({CURRENCY}|%)$| [\pL°][\pL°/]{{0,4}}$"
+AMOUNT = rf"^[-+(<>~]?({CURRENCY} ?)?-?[.,]?\d"  # how one starts
+UNIT = rf"{CURRENCY} ?| ?(?:%|[\pL°][\pL°/]{{0,4}})$"
 TRIM = ' \t\r\n\x00"\u200b\ufeff'
 FEW = 12  # so few different values, some of them words, can be a scale such as 1, 2, 3+
 
@@ -111,7 +112,12 @@ def _numbers(cells: Distinct, notation: Notation) -> Column:
     point, comma = _matches(texts, POINT), _matches(texts, COMMA)
     number = point | comma
     if not number.any():
-        return _labels(cells)
+        column, amounts = _labels(cells), _matches(texts, AMOUNT)
+        if 2 * amounts.sum() > len(texts):
+            column.notes.append(
+                f"'{cells.name}' is read as text: {cells.first(amounts)} is not a plain number."
+            )
+        return column
     gap = _matches(texts, GAP)
     word = texts.is_valid().to_numpy(zero_copy_only=False) & ~number & ~gap
     if word.any():
@@ -135,12 +141,13 @@ def _numbers(cells: Distinct, notation: Notation) -> Column:
 
 
 def _without_unit(texts: pa.Array) -> tuple[pa.Array, str]:
-    """Drops a currency sign, % or short unit, if the column has only one."""
-    found = pc.extract_regex(texts, f"(?P<unit>{UNIT.replace('(', '(?:')})").drop_null()
+    """Drops a currency sign, % or short unit, if all the numbers have the same one."""
+    amounts = _matches(texts, AMOUNT)
+    found = pc.extract_regex(texts.filter(amounts), f"(?P<unit>{UNIT})")
     units = pc.unique(pc.utf8_trim_whitespace(found.field("unit")))
-    if len(units) != 1:
+    if found.null_count or len(units) != 1:
         return texts, ""
-    return pc.replace_substring_regex(texts, UNIT, ""), units[0].as_py()
+    return pc.if_else(amounts, pc.replace_substring_regex(texts, UNIT, ""), texts), units[0].as_py()
 
 
 def _choose_mark(

@@ -9,8 +9,9 @@ from pyarrow import csv
 
 from actlab.data.cells import read_cells
 from actlab.data.layout import LINE, SEPARATORS, SPACES, Layout, find_layout, tabbed
+from actlab.data.limits import MIN_ROWS
 from actlab.data.notation import MISSING
-from actlab.data.table import Table, column_names, quoted
+from actlab.data.table import Column, Table, column_names, quoted
 from actlab.errors import InputError
 
 CONTENT = re.compile(rb"\S")
@@ -38,6 +39,10 @@ def read_delimited(raw: bytes, name: str) -> Table:
             columns.append(
                 read_cells(column_name, strings, lambda row: f"line {lines[row]}", layout.notation)
             )
+    if _ends_in_sums(columns):
+        notes.append(f"Line {lines[-1]} is left out: it holds the sums of the rows above it.")
+        for column in columns:
+            column.values = column.values[:-1]
     return Table(name, columns, notes, named=any(layout.header))
 
 
@@ -150,3 +155,12 @@ def _data_rows(
     for index, strings in enumerate(cells):
         cells[index] = strings.filter(mask)
     return cells, lines[keep]
+
+
+def _ends_in_sums(columns: list[Column]) -> bool:
+    """Whether the last row is one of totals that has no label."""
+    if not columns or len(columns[0].values) <= MIN_ROWS or not columns[0].missing()[-1]:
+        return False
+    numbers = [column.values for column in columns if column.kind == "number"]
+    given = [values for values in numbers if abs(values[-1]) > 1]
+    return bool(given) and all(np.isclose(values[-1], np.nansum(values[:-1])) for values in given)

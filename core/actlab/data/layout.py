@@ -61,7 +61,7 @@ def find_layout(raw: bytes, name: str) -> Layout:
     mark = decimal_mark(cell for row in body if row.first >= start for cell in _edges(row.cells))
     if mark == ",":
         notes.append("The decimal mark is a comma.")
-    names = header.cells if header else [""] * width
+    names = [header.cells[0].removeprefix("# "), *header.cells[1:]] if header else [""] * width
     offset = sum(map(len, first_lines[:start]))
     return Layout(separator, names, start, offset, Notation(mark, separator == ";"), notes)
 
@@ -138,14 +138,23 @@ def _find_header(rows: list[Row]) -> tuple[Row | None, int]:
     usual = sorted(filled)[len(filled) // 2]
     full = [index for index, count in enumerate(filled) if 2 * count > usual]  # titles are not
 
+    def recurring(index: int) -> list[bool]:
+        """For each word in a row, whether it is a usual value of its column."""
+        pairs = zip(grid[index], columns, strict=True)
+        return [cells.count(cell) > 2 for cell, cells in pairs if is_word(cell)]
+
     data = next((index for index in full if counted[index] and not worded[index]), len(rows))
-    if candidates := [index for index in range(data) if worded[index]]:
+    candidates = [
+        index
+        for index in range(data)
+        if worded[index] and not (counted[index] and all(recurring(index)))
+    ]
+    if candidates:
         # Titles, group names and units have fewer different cells than the names have.
         header = max(candidates, key=lambda index: (not counted[index], len({*grid[index], ""})))
-        last = header
-        if last + 1 < data and worded[last + 1] and not counted[last + 1]:
-            last += 1  # a row of units
-        return rows[header], rows[last].stop
+        below = header + 1
+        units = below in candidates and not (counted[below] or any(recurring(below)))
+        return rows[header], rows[below if units else header].stop
     first = full[0]
     if _names_columns(grid[first:]):
         return rows[first], rows[first].stop
@@ -155,7 +164,7 @@ def _find_header(rows: list[Row]) -> tuple[Row | None, int]:
 def _names_columns(grid: list[list[str]]) -> bool:
     """Whether the first row is a header, where no word stands above a column of numbers."""
     top, *rest = grid
-    numbers = [int(cell) for cell in top if cell.isdecimal() and len(cell) < 10]
+    numbers = [float(cell) for cell in top if cell.replace(".", "", 1).isdecimal()]
     below = [{row[index] for row in rest} for index, cell in enumerate(top) if is_word(cell)]
     repeated = sum(cell in seen for cell, seen in zip(filter(is_word, top), below, strict=True))
     if not any(map(is_number, top)):
