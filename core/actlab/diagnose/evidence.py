@@ -1,0 +1,133 @@
+"""What the rules read: a recording's numbers as arrays, and the symptom that a rule returns."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from actlab.diagnose.findings import Chart
+from actlab.recording import Recording
+
+TIMID = 0.1  # of their own size: weights that travel less than this have hardly been trained
+
+# fatal    the verdict whatever the score
+# evident  the verdict if the network is not learning, however early it is
+# cause    the verdict if the network has had its chance and is not learning
+# warning, note    never the verdict
+Grade = Literal["fatal", "evident", "cause", "warning", "note"]
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """A finding before its severity is known, which depends on whether the network learns."""
+
+    kind: str
+    grade: Grade
+    layers: tuple[int | str, ...]
+    step: int
+    message: str  # its first two sentences can stand alone
+    chart: Chart
+    advice: str = ""
+    secondary: bool = False  # any other cause that is present explains it
+    passed: bool = False  # of no interest once the network learns
+
+
+class Evidence:
+    """A recording of at least one frame. A number that is missing is NaN, and so compares false."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.recording, self.setup = recording, recording.setup
+        self.steps = recording.steps
+        self.step = int(self.steps[-1])
+        self.sizes = recording.sizes
+        self.curves = [layer.curve for layer in self.setup.layers]
+        self._series: dict[str, np.ndarray] = {}
+        self._tables: dict[str, np.ndarray] = {}
+
+    def series(self, name: str) -> np.ndarray:
+        """One overall number: (frames,)."""
+        if name not in self._series:
+            self._series[name] = self.recording.overall(name)
+        return self._series[name]
+
+    def first(self, name: str) -> float:
+        return _first_known(self.series(name))
+
+    def last(self, name: str) -> float:
+        return _first_known(self.series(name)[::-1])
+
+    def table(self, name: str) -> np.ndarray:
+        """One layer measure: (frames, layers)."""
+        if name not in self._tables:
+            self._tables[name] = self.recording.by_layer(name).astype(float)
+        return self._tables[name]
+
+    def now(self, name: str) -> np.ndarray:
+        """One layer measure at the last frame before any divergence: (layers,)."""
+        return self.table(name)[self.latest]
+
+    def named(self, indices: np.ndarray | list[int]) -> tuple[int | str, ...]:
+        return tuple(self.setup.layers[index].name for index in indices)
+
+    def onset(self, flags: np.ndarray) -> int:
+        """The step of the first flagged frame."""
+        return int(self.steps[np.argmax(flags)])
+
+    @cached_property
+    def diverged(self) -> bool:
+        """A watched loop may carry on after its numbers have turned to NaN."""
+        loss, spread = np.isfinite(self.series("loss")), np.isfinite(self.table("act_std"))
+        broke = loss.any() and not loss[-1] and (spread[0] & ~spread[-1]).any()
+        return self.recording.status == "diverged" or bool(broke)
+
+    @cached_property
+    def latest(self) -> int:
+        """The last of the frames in which the most layers were measured."""
+        measured = np.isfinite(self.table("dead")).sum(axis=1)
+        return len(measured) - 1 - int(measured[::-1].argmax())
+
+    @cached_property
+    def excess(self) -> np.ndarray:
+        """The loss as a multiple of a constant guess's, or failing that of the first loss."""
+        constant = self.series("constant_loss")
+        constant = constant[np.isfinite(constant) & (constant > 0)]
+        base = constant.mean() if len(constant) else self.first("loss")
+        return self.series("loss") / (base if base > 0 else np.nan)
+
+    @cached_property
+    def pinned(self) -> np.ndarray:
+        """The share of outputs on a tail, for activations that are bounded above.
+
+        ELU's floor is left to the rule for dying units. Where ReLU6 is often at its ceiling, its
+        zeros count too: the weights have made a switch of it.
+        """
+        bounded = np.array([np.isfinite(curve.high) for curve in self.curves], dtype=bool)
+        saturated = self.table("saturated")
+        return (
+            np.where(saturated >= 0.3, np.fmax(self.table("flat"), saturated), saturated) * bounded
+        )
+
+    @cached_property
+    def travel(self) -> float:
+        """An upper estimate of how far the busiest layer's weights moved, over their size."""
+        speeds = np.fmax.reduce(self.table("update_ratio"), axis=1, initial=np.nan)[1:]
+        known = np.isfinite(speeds)
+        return float(speeds[known] @ np.diff(self.steps)[known]) if known.any() else np.nan
+
+    @property
+    def timid(self) -> bool:
+        return self.travel < TIMID
+
+
+def highest(values: np.ndarray) -> float:
+    """The largest known value, or NaN."""
+    return float(np.fmax.reduce(values, axis=None, initial=np.nan))
+
+
+def lowest(values: np.ndarray) -> float:
+    return float(np.fmin.reduce(values, axis=None, initial=np.nan))
+
+
+def _first_known(values: np.ndarray) -> float:
+    return float(values[np.isfinite(values).argmax()])

@@ -1,0 +1,106 @@
+"""Whether the network has learnt, is learning, or has had its chance."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from actlab.diagnose import words
+from actlab.diagnose.evidence import Evidence, highest, lowest
+
+# Progress is 0 at the loss of a constant guess, and 1 at that of the better simple fit.
+LEARNT = 0.6
+LEARNING = 0.3  # enough for a live run; it stays so until progress falls below LOST
+LOST = 0.1
+ACCURATE = 0.85  # of the way from guessing the commonest class to 100%; counts as LEARNT
+# The least share of a constant guess's loss that is taken to be removable, by how much is known.
+LEAST_GAIN = {"neighbour_loss": 0.1, "constant_loss": 0.25, "loss": 0.5}
+RECENT = 5  # frames in a median, which all lie in the last fifth of the steps so far
+
+# When a live run has had its chance: a share of its planned steps, and the step if there is no plan.
+TO_SHOW_A_CAUSE = 0.2, 200
+TO_BE_SLOW = 0.6, 2000
+
+
+@dataclass(frozen=True)
+class Learning:
+    learns: bool
+    judged: (
+        bool  # against a constant guess; otherwise only against its own first loss, or not at all
+    )
+    had_chance: bool  # to overcome a bad start
+    out_of_time: bool
+    evidence: str  # a sentence
+
+
+def judge(e: Evidence) -> Learning:
+    progress = _progress(e)
+    known = np.isfinite(progress)
+    smooth = _running_median(progress[known], e.steps[known])
+    live = e.recording.status == "running"
+    cut_short = e.recording.status == "stopped" and e.step < (e.setup.steps or 0)
+    if live or cut_short:
+        decided = smooth[(smooth >= LEARNING) | (smooth < LOST)]
+        learns = bool(len(decided) and decided[-1] >= LEARNING)
+        had_chance, out_of_time = _past(e, *TO_SHOW_A_CAUSE), _past(e, *TO_BE_SLOW)
+    else:
+        learns = bool(len(smooth) and smooth[-1] >= LEARNT)
+        had_chance = out_of_time = e.step > 0
+    judged = bool(known.any() and e.last("constant_loss") > 0)
+    return Learning(learns and not e.diverged, judged, had_chance, out_of_time, _evidence(e))
+
+
+def squashed_logits(e: Evidence) -> bool:
+    """Whether cross-entropy, which has its own softmax, is given outputs that are squashed."""
+    softmax = highest(e.series("output_sum_gap")) < 1e-2 and lowest(e.series("output_min")) >= 0
+    bounded = e.last("output_squashed") == 1 and highest(e.series("output_max")) <= 1
+    return e.setup.loss == "cross_entropy" and (softmax or bounded)
+
+
+def typical(e: Evidence, name: str) -> float:
+    """A yardstick over a constant guess's loss. A watched run has a noisy one in each frame."""
+    ratios = e.series(name) / e.series("constant_loss")
+    ratios = np.sort(ratios[np.isfinite(ratios)])
+    return float(ratios[len(ratios) // 2]) if len(ratios) else np.nan
+
+
+def _progress(e: Evidence) -> np.ndarray:
+    best = np.fmin(typical(e, "linear_loss"), typical(e, "neighbour_loss"))
+    least = next((gain for name, gain in LEAST_GAIN.items() if e.last(name) >= 0), np.nan)
+    gain = np.fmax(1 - best, least)
+    if squashed_logits(e) and (constant := e.last("constant_loss")) > 0:
+        # With logits in [0, 1], the loss over K classes is at least ln(1 + (K − 1) / e).
+        gain *= 1 - np.log1p(np.expm1(constant) / np.e) / constant
+    progress = (1 - e.excess) / gain
+    if e.setup.classes:  # a network can be right long before it is confident
+        chance = e.series("constant_score")
+        accurate = (e.series("score") - chance) / (1 - chance) >= ACCURATE
+        progress = np.where(accurate & (chance < 1), np.fmax(progress, LEARNT), progress)
+    return progress
+
+
+def _running_median(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Each frame's median with those just before it, so that one odd batch decides nothing."""
+    here = np.arange(len(values))[:, None]
+    window = here - np.arange(RECENT)
+    inside = (window >= 0) & (steps[window.clip(0)] >= 0.8 * steps[here])
+    ordered = np.sort(np.where(inside, values[window.clip(0)], np.inf), axis=1)
+    return ordered[here[:, 0], (inside.sum(axis=1) - 1) // 2]
+
+
+def _past(e: Evidence, share: float, unplanned: int) -> bool:
+    planned = e.setup.steps
+    return e.step > 0 and e.step >= (unplanned if planned is None else share * planned)
+
+
+def _evidence(e: Evidence) -> str:
+    loss, constant, score = e.last("loss"), e.last("constant_loss"), e.last("val_score")
+    if not np.isfinite(loss):
+        return "No loss was recorded."
+    if constant > 0:
+        text = f"The loss is {words.figure(loss)} against {words.figure(constant)} for a constant guess"
+    else:
+        text = f"The loss went from {words.figure(e.first('loss'))} to {words.figure(loss)}"
+    if np.isfinite(score):
+        shown = f"{score:.0%}" if e.setup.classes else words.figure(round(score, 2))
+        text += f", and {e.recording.score_name} on held-out rows is {shown}"
+    return text + "."

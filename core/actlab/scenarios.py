@@ -1,0 +1,27 @@
+"""The one-click scenarios. A new one is one file in assets/scenarios, named for its place and key."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+
+from actlab import resources
+from actlab.experiment import Experiment
+
+
+@dataclass(frozen=True)
+class Scenario:
+    title: str
+    look_for: str
+    verdict: str  # the one that it ends with
+    experiment: Experiment
+
+
+def _read(path: Path) -> Scenario:
+    fields = tomllib.loads(path.read_text(encoding="utf-8"))
+    return Scenario(**fields | {"experiment": Experiment(**fields["experiment"])})
+
+
+SCENARIOS = {
+    path.stem.partition("-")[2]: _read(path)
+    for path in sorted((resources.folder("assets") / "scenarios").glob("*.toml"))
+}
