@@ -147,6 +147,7 @@ class Network:
 
     def _backward_output(self, grads: dict[str, Tensor]) -> list[Call]:
         d, p, last = self.d_logits, self.prediction, self.hidden[-1]
+        calls: list[Call]
         if self.shape.loss == "cross_entropy":
             calls = [*bind(torch.softmax, d, p, dim=1), partial(d.sub_, self.y)]
             scale = 1 / self.rows

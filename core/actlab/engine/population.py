@@ -28,7 +28,7 @@ class Population:
         self.params = torch.cat([weights.initial(e, shape, dtype) for e in experiments]).to(device)
         self._optimizer = OPTIMIZERS[shape.optimizer]
         self.state = [torch.zeros_like(self.params) for _ in range(self._optimizer.slots)]
-        self._count = torch.zeros((), device=device)
+        self._count = torch.zeros((), dtype=torch.float32, device=device)
         self.grads = torch.zeros_like(self.params)
         self.lr = self._column("lr")  # before warm-up; events change it
         self.rate = torch.zeros_like(self.lr)  # of the last step
@@ -41,6 +41,7 @@ class Population:
         self._generators = [
             torch.Generator(device).manual_seed(e.seed) for e in experiments if shape.dropout
         ]
+        self._rate_changes_until = 0
         self._bind()
 
     @property
@@ -63,7 +64,8 @@ class Population:
     def update(self) -> None:
         self.step += 1
         if self.step <= self._rate_changes_until:
-            torch.mul(self.lr, (self.step / self._warmup).clamp_(max=1), out=self.rate)
+            # `step / tensor` multiplies by the reciprocal, which can end warm-up just short of 1.
+            self.rate.fill_(self.step).div_(self._warmup).clamp_(max=1).mul_(self.lr)
         run(self._update)
 
     def set_lr(self, member: int, lr: float) -> None:
@@ -91,7 +93,7 @@ class Population:
         self._warmup = self._column("warmup").clamp_(min=1)
         self._rate_changes_until = max(self.step + 1, *(e.warmup for e in self.experiments))
         sizes = torch.empty_like(self.peaks)
-        self._forward = [
+        self._forward: list[Call] = [
             *self._draw_masks(),
             *chain(*self.network.forward(kinds)),
             partial(torch.abs, self.network.logits, out=sizes),
@@ -102,7 +104,7 @@ class Population:
             decayed = self.direction if self._optimizer.decoupled_decay else self.grads
             decay = partial(decayed.addcmul_, self.params, self._column("weight_decay"))
             optimize.insert(len(optimize) if self._optimizer.decoupled_decay else 0, decay)
-        self._update = [
+        self._update: list[Call] = [
             *chain(*reversed(self.network.backward(kinds, self.grads))),
             *self._clip(),
             *optimize,
@@ -113,11 +115,12 @@ class Population:
         if not self.shape.dropout:
             return []
         masks, dropout = self.network.masks, self._column("dropout")
+        scale = dropout.new_tensor([[1 / (1 - e.dropout)] for e in self.experiments])
         draws = zip(masks, self._generators, strict=True)
         return [
             *(partial(own.uniform_, generator=generator) for own, generator in draws),
             partial(masks.ge_, dropout),
-            partial(masks.mul_, 1 / (1 - dropout)),
+            partial(masks.mul_, scale),
         ]
 
     def _clip(self) -> list[Call]:

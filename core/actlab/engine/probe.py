@@ -51,7 +51,7 @@ class Probe:
         run(forward[-1])
 
         overall = self._overall(split, last)
-        overall["lr"] = float(population.lr[member])
+        overall["lr"] = float(f"{float(population.lr[member]):.7g}")  # 0.1, not 0.10000000149
         overall["output_peak"] = float(
             torch.maximum(population.peaks[member].amax(), network.logits.abs().amax())
         )

@@ -15,6 +15,7 @@ from actlab.engine.modules import curve_of
 from actlab.engine.population import Population
 from actlab.engine.probe import Probe
 from actlab.engine.shape import Shape, split_of
+from actlab.errors import InputError
 from actlab.experiment import MAX_EVENTS, Event, Experiment
 from actlab.recording import STATES, Frame, Layer, Mark, Recording, Setup, Status
 
@@ -80,8 +81,11 @@ class Training:
     ) -> None:
         """Train to the next frame, or for `steps` or `seconds` if sooner. The first call only takes
         the frame of step 0. With `frame`, one is taken wherever training stops."""
+        if self.done:
+            return
         with one_thread():
-            if self._active[0].recording.frames:
+            # Events are applied only right before a step, and so exactly once.
+            if self._active[0].recording.frames and (steps is None or steps > 0):
                 self._apply_events()
                 stop = self.next_stop if steps is None else min(self.next_stop, self.step + steps)
                 self._train(stop, time.monotonic() + seconds)
@@ -89,6 +93,8 @@ class Training:
 
     def add_event(self, event: Event) -> None:
         """Add to every member an event that is not in the past."""
+        if event.step < self.step:
+            raise InputError(f"events: step {event.step} is over; this run is at step {self.step}")
         for member in self._active:
             member.experiment = member.experiment.replace(events=(*member.experiment.events, event))
 
