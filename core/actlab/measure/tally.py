@@ -84,10 +84,10 @@ def _spread(rows: Tensor, count: int) -> Tensor:
 def _histograms(pre: Tensor, out: Tensor, curve: Curve) -> np.ndarray:
     rows = max(1, HISTOGRAM_VALUES // pre.shape[1])
     counts = [
-        torch.histc(_spread(values, rows).float().clamp(low, high), BINS, low, high)
+        torch.histc(_spread(values, rows).double().clamp(low, high), BINS, low, high)
         for values, (low, high) in ((pre, (-REACH, REACH)), (out, curve.span))
     ]
-    return torch.stack(counts).cpu().numpy()
+    return torch.stack(counts).float().cpu().numpy()
 
 
 def norm(values: Tensor) -> float:
