@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -161,13 +162,17 @@ class Experiment(BaseModel):
         0, "Seed", "Fixes the split, the starting weights and the batches.", ge=0, lt=2**32
     )
     device: str = _setting(
-        "cpu", "Device", "Where to train: cpu or cuda.", pattern=r"^(cpu|cuda(:\d{1,2})?)$"
+        "cpu", "Device", "Where to train: cpu or cuda.", pattern=r"^(cpu|cuda(:[1-9]?[0-9])?)$"
     )
 
     def __init__(self, /, **settings: Any) -> None:
         for name in ("width", "activation"):  # a list gives the depth, unless that is stated
             if isinstance(settings.get(name), list | tuple):
                 settings.setdefault("depth", len(settings[name]))
+        for name, value in settings.items():  # "Adam" is "adam"
+            capitalised = isinstance(value, str) and not value.islower()
+            if capitalised and name in Experiment.model_fields and value.lower() in choices(name):
+                settings[name] = value.lower()
         try:
             super().__init__(**settings)
         except ValidationError as error:
@@ -211,6 +216,10 @@ class Experiment(BaseModel):
         start = INITIALISERS[self.init].label
         return f"{Path(self.dataset).name}, {shape} {names}, {start}, {self.optimizer} {self.lr:g}"
 
+    def without_folders(self) -> Self:
+        """For links and reports, which others see: a data file keeps only its name."""
+        return self.model_copy(update={"dataset": Path(self.dataset).name})
+
     def to_toml(self) -> str:
         return tomli_w.dumps(self.settings())
 
@@ -222,15 +231,13 @@ class Experiment(BaseModel):
         """Read a TOML file. A data file beside it is found from any working directory."""
         path = Path(path)
         try:
-            if path.stat().st_size > MAX_TEXT:
-                raise InputError(f"an experiment may have {MAX_TEXT:,} bytes")
-            experiment = cls(**tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        except (OSError, ValueError, RecursionError) as error:
-            raise InputError(f"{path.name}: {error}") from None
-        beside = path.parent / experiment.dataset
-        if experiment.dataset in BUILT_IN:
+            experiment = cls(**_read_toml(path))
+            beside = path.parent / experiment.dataset
+            if experiment.dataset not in BUILT_IN and beside.exists():
+                return experiment.replace(dataset=beside.absolute())
             return experiment
-        return experiment.replace(dataset=beside) if beside.exists() else experiment
+        except (OSError, ValueError, RecursionError) as error:
+            raise InputError(f"{path.name}: {getattr(error, 'strerror', None) or error}") from None
 
     def to_text(self) -> dict[str, str]:
         """Every setting as text, as it stands in a link or on the command line."""
@@ -242,6 +249,24 @@ class Experiment(BaseModel):
     @classmethod
     def from_text(cls, settings: Mapping[str, str]) -> Self:
         return cls(**{name: parse_setting(name, text) for name, text in settings.items()})
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEXT + 1)
+        if len(text) > MAX_TEXT:
+            raise InputError(f"an experiment may have {MAX_TEXT:,} characters")
+        settings = tomllib.loads(text)
+    except UnicodeError:
+        raise InputError("TOML must be UTF-8; save it again as that") from None
+    except tomllib.TOMLDecodeError as error:  # the line's repr shows any invisible character
+        numbers = re.findall(r"at line (\d+)", str(error))[-1:]
+        lines = [repr(text.split("\n")[int(number) - 1][:60]) for number in numbers]
+        raise InputError(": ".join([str(error), *lines])) from None
+    if not settings:
+        raise InputError("it holds no settings, such as lr = 0.1")
+    return settings
 
 
 def parse_setting(name: str, text: str) -> Any:

@@ -6,7 +6,7 @@ import operator
 import warnings
 from collections.abc import Callable
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from actlab.errors import InputError
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 MAX_LENGTH = 200
 MAX_NESTING = 20
 MAX_NUMBER = 1e6
+VOCABULARY = "use only x, numbers, + - * / ** and functions"
 
 # name in a formula: (name in torch, number of arguments)
 FUNCTIONS = {
@@ -44,9 +45,11 @@ class Formula:
     """A checked formula. Call it on a tensor; `source` is the same thing as a line of PyTorch."""
 
     def __init__(self, text: str) -> None:
-        if len(text) > MAX_LENGTH:
-            raise InputError(f"a formula may have {MAX_LENGTH} characters; this has {len(text)}")
         self.text = " ".join(text.replace("^", "**").replace("−", "-").split())
+        if (length := len(self.text)) > MAX_LENGTH:
+            raise InputError(f"a formula may have {MAX_LENGTH} characters; this has {length}")
+        if "#" in self.text:  # Python's parser would silently drop the rest
+            raise self._refusal(self.text.index("#"), VOCABULARY)
         self._uses_x = False
         self.source, self._function = self._walk(self._parse(), depth=1)
         if not self._uses_x:
@@ -64,14 +67,15 @@ class Formula:
                 return ast.parse(self.text, mode="eval").body
         except (SyntaxError, ValueError) as error:
             column = (getattr(error, "offset", None) or len(self.text)) - 1
-            self._refuse(column, "cannot read this; check the brackets, and write 2x as 2 * x")
+            reason = "cannot read this; check the brackets, and write 2x as 2 * x"
+            raise self._refusal(column, reason) from None
 
-    def _refuse(self, column: int, reason: str) -> NoReturn:
-        raise InputError(f"{reason} (at character {max(column, 0) + 1} of {self.text!r})")
+    def _refusal(self, column: int, reason: str) -> InputError:
+        return InputError(f"{reason} (at character {max(column, 0) + 1} of {self.text!r})")
 
     def _walk(self, node: ast.expr, depth: int) -> tuple[str, Callable[["Tensor"], "Tensor"]]:
         if depth > MAX_NESTING:
-            self._refuse(node.col_offset, f"a formula may nest {MAX_NESTING} levels deep")
+            raise self._refusal(node.col_offset, f"a formula may nest {MAX_NESTING} levels deep")
         match node:
             case ast.Name("x"):
                 self._uses_x = True
@@ -80,7 +84,7 @@ class Formula:
                 return _number(CONSTANTS[name])
             case ast.Constant(int() | float() as value) if not isinstance(value, bool):
                 if value > MAX_NUMBER:
-                    self._refuse(node.col_offset, f"numbers may be at most {MAX_NUMBER:g}")
+                    raise self._refusal(node.col_offset, f"numbers may be at most {MAX_NUMBER:g}")
                 return _number(float(value))
             case ast.BinOp(left, op, right) if type(op) in OPERATORS:
                 return self._apply(*OPERATORS[type(op)], [left, right], depth)
@@ -89,14 +93,20 @@ class Formula:
             case ast.Call(ast.Name(name), arguments, []) if name in FUNCTIONS:
                 path, count = FUNCTIONS[name]
                 if len(arguments) != count:
-                    self._refuse(node.col_offset, f"{name} takes {count} argument(s)")
+                    raise self._refusal(node.col_offset, f"{name} takes {count} argument(s)")
                 template = f"torch.{path}({', '.join(['{}'] * count)})"
                 return self._apply(template, _torch_function(path), arguments, depth)
+            case ast.Name(name) if name in FUNCTIONS:
+                raise self._refusal(node.col_offset, f"{name} needs brackets, as in {name}(x)")
+            case ast.Call(ast.Name(name)) if name in ("x", *CONSTANTS):
+                raise self._refusal(
+                    node.col_offset, f"{name} is not a function; write {name} * (...)"
+                )
             case ast.Name(name) | ast.Call(ast.Name(name), _, []):
                 close = difflib.get_close_matches(name.lower(), [*FUNCTIONS, "x"], n=1)
                 hint = f"did you mean {close[0]}?" if close else f"use x, {', '.join(FUNCTIONS)}"
-                self._refuse(node.col_offset, f"cannot use {name!r} here; {hint}")
-        self._refuse(node.col_offset, "use only x, numbers, + - * / ** and functions")
+                raise self._refusal(node.col_offset, f"cannot use {name!r} here; {hint}")
+        raise self._refusal(node.col_offset, VOCABULARY)
 
     def _apply(
         self, template: str, function: Callable[..., Any], operands: list[ast.expr], depth: int
