@@ -40,9 +40,8 @@ def read_header(folder: Path) -> format.Header:
     """A run whose writer has gone without ending it reads as stopped."""
     header = format.decode_header((folder / format.HEADER).read_bytes())
     if header.status == "running" and not has_writer(folder):
-        header = format.decode_header(
-            (folder / format.HEADER).read_bytes()
-        )  # it may just have ended
+        # The writer may have ended it properly in between.
+        header = format.decode_header((folder / format.HEADER).read_bytes())
         if header.status == "running":
             return header.model_copy(update={"status": "stopped"})
     return header

@@ -89,6 +89,7 @@ def _decode_frame(body: bytes, layers: int, units: int) -> Frame:
         fits = (
             all(values.shape == (layers,) for values in parts["layers"].values())
             and all(parts["units"][name].shape == (units,) for name in ("state", "firing_rate"))
+            and parts["units"]["state"].dtype == np.uint8
             and parts["units"]["state"].max(initial=0) < len(STATES)
         )
     except (SafetensorError, KeyError, ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""Where runs are kept. Those under `runs` are the user's; only those under `lab` are ever pruned."""
+"""Where runs are kept. Those under `runs` are the user's; only those under `lab` are pruned."""
 
 import os
 import re
@@ -43,7 +43,8 @@ def folders(shelf: Shelf = "runs") -> list[Path]:
 def prune_lab() -> None:
     """Remove the oldest of the Lab's throw-away runs, beyond LAB_RUNS or LAB_BYTES."""
     size = 0
-    for count, folder in enumerate(sorted(home().glob("lab/*"), reverse=True)):
+    ours = (folder for folder in home().glob("lab/*") if _ID.fullmatch(folder.name))
+    for count, folder in enumerate(sorted(ours, reverse=True)):
         try:
             if (count >= LAB_RUNS or size > LAB_BYTES) and not has_writer(folder):
                 shutil.rmtree(folder)

@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Callable
 from datetime import UTC, datetime
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
@@ -174,7 +174,10 @@ class Run:
                 raw = file.read()
             if not header.setup.layers and header.status == "running":
                 raw = b""  # a watched model's layers may have become known since
-            self._read_bytes += self._take(header, raw)
+            used = self._take(header, raw)
+            self._read_bytes += used
+            if used < len(raw) and self.status != "running":  # a copy that was cut short
+                self.recording.status = "stopped"
 
     def _take(self, header: format.Header, raw_frames: bytes) -> int:
         frames, used = format.decode_frames(raw_frames, header.setup)
@@ -211,9 +214,10 @@ class Run:
 def load(source: str | Path | IO[bytes]) -> Run:
     """Open a run's folder, a zip export, or the id of a run under ACTLAB_HOME."""
     run = Run(Recording())
-    if isinstance(source, str | Path):
-        source = Path(source) if Path(source).exists() else home.find(str(source)) or Path(source)
     try:
+        if isinstance(source, str | Path):
+            source = Path(source).expanduser()
+            source = source if source.exists() else home.find(str(source)) or source
         if isinstance(source, Path) and source.is_dir():
             _open_folder(run, source.absolute())
         else:
@@ -235,15 +239,16 @@ def _open_folder(run: Run, folder: Path) -> None:
 
 
 def _open_zip(run: Run, source: Path | IO[bytes]) -> None:
-    """Only known names are read, into memory: nothing in the zip decides where a byte is written."""
+    """Only known names are read, into memory: the zip never decides where a byte is written."""
     known = format.HEADER, format.FRAMES, format.WEIGHTS, format.FIXES, format.NAME
     try:
         with zipfile.ZipFile(source) as archive:
             members = [member for member in archive.infolist() if member.filename in known]
-            if sum(member.file_size for member in members) > MAX_ZIP_BYTES:
-                raise InputError(f"it unpacks to more than {MAX_ZIP_BYTES >> 30} GB")
+            _check_zip(archive.namelist(), members)
             files = {m.filename: archive.open(m).read(m.file_size) for m in members}
-    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError) as error:
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
         raise InputError(f"only a whole .zip export or a run's folder opens ({error})") from None
     if format.HEADER not in files or format.FRAMES not in files:
         raise InputError(f"it lacks {format.HEADER} or {format.FRAMES}, so it is not a run")
@@ -255,6 +260,17 @@ def _open_zip(run: Run, source: Path | IO[bytes]) -> None:
     if format.WEIGHTS in files:
         run.weights = format.decode_weights(files[format.WEIGHTS])
     _take_extras(run, lambda name: files.get(name, b""))
+
+
+def _check_zip(names: list[str], members: list[zipfile.ZipInfo]) -> None:
+    for path in map(PureWindowsPath, names):  # which takes either slash
+        if path.anchor or ".." in path.parts:
+            raise InputError(f"it holds {path.as_posix()[:60]!r}, a path outside its own folder")
+    if sum(member.file_size for member in members) > MAX_ZIP_BYTES:
+        raise InputError(f"it unpacks to more than {MAX_ZIP_BYTES >> 30} GB")
+    # Python unpacks the other methods with no bound on the result's size.
+    if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
+        raise InputError("it is not packed with deflate, the usual method")
 
 
 def _take_extras(run: Run, read: Callable[[str], bytes]) -> None:
