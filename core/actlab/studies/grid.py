@@ -17,7 +17,7 @@ MAX_CELLS = 1_000_000
 
 
 class Grid:
-    """The last axis varies fastest. With `own_init`, each activation gets the init that suits it."""
+    """The last axis varies fastest. With `own_init`, activations get the init that suits them."""
 
     def __init__(
         self, base: Experiment, axes: Mapping[str, Any], *, most: int, own_init: bool = False
@@ -41,7 +41,7 @@ class Grid:
 
     def experiment(self, cell: Mapping[str, Any]) -> Experiment:
         experiment = self.base.replace(**cell)
-        if self.own_init:
+        if self.own_init and "init" not in cell:
             return experiment.replace(init=recommended_init(experiment.activations[0]))
         return experiment
 
@@ -49,10 +49,17 @@ class Grid:
         return map(self.experiment, self.cells())
 
     def table(self, outcomes: Mapping[int, Mapping[str, Any]]) -> "pd.DataFrame":
-        """The settings and outcome of each finished cell, indexed by its position."""
+        """The settings and outcome of each finished cell, indexed by its position.
+
+        Where the setting `loss` is an axis, the measured loss is called `final_loss`.
+        """
         import pandas as pd
 
-        rows = {i: {**cell, **outcomes[i]} for i, cell in enumerate(self.cells()) if i in outcomes}
+        rows = {
+            index: cell | {f"final_{k}" if k in cell else k: v for k, v in outcomes[index].items()}
+            for index, cell in enumerate(self.cells())
+            if index in outcomes
+        }
         return pd.DataFrame(list(rows.values()), index=list(rows))
 
 

@@ -5,12 +5,15 @@ import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
 
 import loky
 import psutil
+from loky.process_executor import ShutdownExecutorError
 
 from actlab.engine.shape import Shape
 from actlab.errors import InputError
@@ -57,15 +60,15 @@ def _locally(
 ) -> Generator[T, None, None]:
     """This process works too, and a helper gets a chunk only once it has started. So a short job
     never waits for helpers to import torch."""
-    results: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-    lock, handed_out, received = threading.Lock(), 0, 0
+    results: queue.SimpleQueue[Callable[[], T]] = queue.SimpleQueue()  # to be called here
+    lock, owed = threading.Lock(), 0  # results that helpers have yet to hand over
 
     def take(for_helper: bool) -> Chunk | None:
-        nonlocal handed_out
+        nonlocal owed
         with lock:
-            handed_out += for_helper  # before it can fail, so that the failure is waited for
+            owed += for_helper  # before it can fail, so that the failure is waited for
             chunk = next(jobs, None)
-            handed_out -= for_helper and chunk is None
+            owed -= for_helper and chunk is None
             return chunk
 
     def feed(pool: Any) -> None:
@@ -75,17 +78,21 @@ def _locally(
             return
         try:
             while chunk := take(for_helper=True):
-                results.put((_on_pool(pool, work, chunk), None))
+                if not (future := _on_pool(pool, work, chunk)):
+                    results.put(partial(work, chunk))
+                    return
+                results.put(future.result)
         except BaseException as error:
-            results.put((None, error))
+            failure: Future[T] = Future()
+            failure.set_exception(error)
+            results.put(failure.result)
 
-    def receive() -> T:
-        nonlocal received
-        result, error = results.get()
-        received += 1
-        if error:
-            raise error
-        return result
+    def claim(*, wait: bool) -> bool:
+        nonlocal owed
+        with lock:
+            due = owed > 0 if wait else not results.empty()
+            owed -= due
+            return due
 
     if helpers:
         pool = loky.get_reusable_executor(
@@ -96,20 +103,26 @@ def _locally(
     try:
         while chunk := take(for_helper=False):
             yield work(chunk)
-            while not results.empty():
-                yield receive()
-        while received < handed_out:
-            yield receive()
+            while claim(wait=False):
+                yield results.get()()
+        while claim(wait=True):
+            yield results.get()()
     finally:
         with lock:
             jobs = iter(())
+            abandoned = owed > results.qsize()
+        if helpers and abandoned:  # or a cancelled chunk would keep its core to the end
+            pool.shutdown(wait=False, kill_workers=True)
 
 
-def _on_pool(pool: Any, work: Callable[[Chunk], T], chunk: Chunk) -> T:
+def _on_pool(pool: Any, work: Callable[[Chunk], T], chunk: Chunk) -> "Future[T] | None":
+    """The finished future, or nothing if a helper was killed or the pool has been replaced."""
     try:
-        return pool.submit(work, chunk).result()
-    except loky.BrokenProcessPool:  # a helper was killed
-        return work(chunk)
+        future = pool.submit(work, chunk)
+    except RuntimeError:
+        return None
+    lost = isinstance(future.exception(), loky.BrokenProcessPool | ShutdownExecutorError)
+    return None if lost else future
 
 
 def _start_helper(parent: int) -> None:

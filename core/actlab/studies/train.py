@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -67,10 +68,11 @@ class Session:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        for run in self.runs:
-            if run.status == "running":
-                run.recording.status = "stopped"
-            run.flush()
+        with ExitStack() as ending:  # every folder is let go, even if one cannot be written
+            for run in self.runs:
+                if run.status == "running":
+                    run.recording.status = "stopped"
+                ending.callback(run.flush)
 
 
 def located(experiment: Experiment) -> Experiment:

@@ -1,0 +1,41 @@
+"""Sweeps on a real Dask scheduler with two worker processes."""
+
+import os
+import signal
+
+import pytest
+
+from actlab import Experiment, InputError, sweep
+from actlab.studies import spread
+
+distributed = pytest.importorskip("distributed")
+
+BASE = Experiment(dataset="sine", activation="elu", depth=2, steps=100, optimizer="sgd")
+AXES = {"width": range(3, 13), "lr": [0.1, 1e6]}
+
+
+def test_dask_gives_the_local_table_even_when_a_worker_is_killed(monkeypatch):
+    monkeypatch.setattr(spread, "cores", lambda: 1)
+    local = sweep(BASE, **AXES)
+    cluster = distributed.LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+    )
+    with cluster:
+        assert sweep(BASE, scheduler=cluster.scheduler_address, **AXES).equals(local)
+        victims = [cluster.workers[0].pid]
+
+        def kill_one(done, total):
+            if done and victims:
+                os.kill(victims.pop(), signal.SIGKILL)
+
+        table = sweep(BASE, scheduler=cluster.scheduler_address, progress=kill_one, **AXES)
+    assert not victims and table.equals(local)
+
+
+def test_an_address_that_is_none_is_a_clear_error():
+    with pytest.raises(InputError, match="scheduler: cannot reach"):
+        sweep(BASE, scheduler="nonsense://", lr=[0.1])

@@ -1,0 +1,125 @@
+"""Sweeps: equal to single runs, resumed, and robust to killed processes."""
+
+import json
+import subprocess
+import sys
+from importlib import import_module
+
+import numpy as np
+import psutil
+import pytest
+
+from actlab import Experiment, InputError, sweep, train
+from actlab.runs.outcome import outcome
+from actlab.studies import spread
+
+module = import_module("actlab.studies.sweep")
+BASE = Experiment(dataset="sine", activation="elu", depth=2, width=5, steps=20, optimizer="sgd")
+AXES = {"width": [3, 5, 8], "lr": np.array([0.1, 1e6])}
+
+# The first chunk lasts until the helper is in its second.
+# There the helper reports its id, and dies or hangs.
+WITH_A_HELPER = """
+import json, os, signal, sys, time
+from pathlib import Path
+from actlab import Experiment
+from actlab.studies import spread
+
+parent, fate, mark = os.getpid(), sys.argv[1], Path(sys.argv[2])
+spread.cores = lambda: 2
+
+def work(chunk):
+    if os.getpid() == parent:
+        while not mark.exists():
+            time.sleep(0.05)
+    elif 2 in chunk:
+        print(os.getpid(), flush=True)
+        mark.touch()
+        os.kill(os.getpid(), signal.SIGKILL) if fate == "dies" else time.sleep(120)
+    return min(chunk), os.getpid() == parent
+
+results = spread.spread(work, ({n: Experiment()} for n in range(4)))
+if fate == "cancelled":
+    next(results)
+    results.close()
+print(json.dumps(sorted(results)))
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_helpers(monkeypatch):
+    monkeypatch.setattr(spread, "cores", lambda: 1)
+
+
+def test_each_cell_equals_the_run_alone():
+    table = sweep(BASE, **AXES)
+    assert list(table.width) == [3, 3, 5, 5, 8, 8]
+    assert set(table.status) == {"finished", "diverged"}
+    for row in table.to_dict("records"):
+        settings = {name: row.pop(name) for name in AXES}
+        np.testing.assert_equal(row, outcome(train(BASE.replace(**settings), frames=module.FRAMES)))
+
+
+def test_an_axis_of_losses_keeps_its_column():
+    table = sweep(BASE.replace(dataset="xor"), loss=["mse", "cross_entropy"])
+    assert list(table.loss) == ["mse", "cross_entropy"] and (table.final_loss > 0).all()
+
+
+def test_an_interrupted_sweep_resumes_without_redoing_cells(home, monkeypatch):
+    expected, trained, judge = sweep(BASE, **AXES), [], module._judge
+    monkeypatch.setattr(module, "_judge", lambda chunk: trained.extend(chunk) or judge(chunk))
+
+    def interrupt(done, total):
+        if done >= 4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sweep(BASE, progress=interrupt, **AXES)
+    (checkpoint,) = (home / "sweeps").iterdir()
+    checkpoint.write_text(checkpoint.read_text() + '\n[[4, {"verd')
+    assert sweep(BASE, **AXES).equals(expected)
+    assert sorted(trained) == list(range(6)) and not checkpoint.exists()
+
+
+def test_too_many_cells_are_refused():
+    with pytest.raises(InputError, match="more than 1,000,000"):
+        sweep(BASE, seed=range(9901), warmup=range(101))
+
+
+def with_a_helper(fate, folder):
+    command = [sys.executable, "-c", WITH_A_HELPER, fate, folder / "mark"]
+    return psutil.Popen(command, stdout=subprocess.PIPE, text=True)
+
+
+def test_a_killed_helper_loses_no_chunk(tmp_path):
+    with with_a_helper("dies", tmp_path) as process:
+        done = json.loads(process.communicate(timeout=120)[0].splitlines()[-1])
+    assert done == [[0, True], [1, False], [2, True], [3, True]]
+
+
+def test_cancelling_ends_a_helpers_chunk(tmp_path):
+    with with_a_helper("cancelled", tmp_path) as process:
+        helper = int(process.communicate(timeout=90)[0].split()[0])
+    assert not psutil.pid_exists(helper)
+
+
+def test_kill_9_leaves_no_process_behind(tmp_path):
+    with with_a_helper("hangs", tmp_path) as process:
+        helper = int(process.stdout.readline())
+        children = process.children(recursive=True)
+        process.kill()
+    assert helper in [child.pid for child in children]
+    for _ in range(300):
+        _, children = psutil.wait_procs(children, timeout=0.1)
+        if not (children := [child for child in children if running(child)]):
+            break
+    for child in children:
+        child.kill()
+    assert not children
+
+
+def running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
