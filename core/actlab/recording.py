@@ -71,6 +71,12 @@ class Curve(_Record):
         return self.segments[0].off
 
     @property
+    def flat_spans(self) -> list[tuple[float, float]]:
+        """Where it is flat, within ±REACH."""
+        ends = np.clip([-REACH, *(segment.end for segment in self.segments)], -REACH, REACH)
+        return [(ends[i], ends[i + 1]) for i, segment in enumerate(self.segments) if segment.flat]
+
+    @property
     def span(self) -> tuple[float, float]:
         """The range that a histogram of outputs covers."""
         low = min(self.values)
@@ -156,6 +162,10 @@ class Recording:
         missing = np.full(len(self.setup.layers), np.nan)
         rows = [frame.layers.get(name, missing) for frame in self.frames]
         return np.array(rows).reshape(len(rows), len(missing))
+
+    def share(self, name: str) -> np.ndarray:
+        """A share over all the units of the network, over time: (frames,)."""
+        return self.by_layer(name) @ self.sizes / max(1, self.sizes.sum())
 
     def by_unit(self, name: str) -> np.ndarray:
         """`firing_rate` or `state` over time: (frames, all units)."""

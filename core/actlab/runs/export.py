@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -32,6 +32,20 @@ def table_csv(table: "pd.DataFrame") -> bytes:
     out = io.BytesIO()
     pyarrow.csv.write_csv(pa.Table.from_pandas(table.assign(**safe), preserve_index=False), out)
     return out.getvalue()
+
+
+def comparison_csv(setting: str, groups: Mapping[str, Sequence["Run"]]) -> bytes:
+    """The layer tables of several runs, with each one's label, seed, verdict, loss and score."""
+    import pandas as pd
+
+    tables = []
+    for label, runs in groups.items():
+        for run in runs:
+            table = run.layers.merge(run.history[["step", "loss", "val_loss", "val_score"]])
+            seed = run.experiment and run.experiment.seed
+            first = {setting: label, "seed": seed, "verdict": run.verdict}
+            tables.append(table.assign(**first)[[*first, *table]])
+    return table_csv(pd.concat(tables))
 
 
 def summary(run: "Run") -> dict[str, Any]:

@@ -4,15 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from actlab.recording import Recording
 from actlab.runs.run import Run
 
 SHARES = ("dead", "stuck", "sparsity", "saturated")
-
-
-def network_share(recording: Recording, measure: str) -> np.ndarray:
-    """A share over all the units of the network, frame by frame."""
-    return recording.by_layer(measure) @ recording.sizes / max(1, recording.sizes.sum())
 
 
 def outcome(run: Run) -> dict[str, Any]:
@@ -21,7 +15,7 @@ def outcome(run: Run) -> dict[str, Any]:
     return {
         "verdict": run.verdict,
         "val_score": last.overall.get("val_score", np.nan),
-        **{name: float(network_share(run.recording, name)[-1]) for name in SHARES},
+        **{name: float(run.recording.share(name)[-1]) for name in SHARES},
         "gradient": float(last.layers["pre_grad_rms"][0]),
         "loss": last.overall.get("loss", np.nan),
         "last_step": last.step,

@@ -1,0 +1,47 @@
+"""One colour per state and per verdict. Mid-tones, to read on light and dark pages, and apart in
+lightness as well as hue, to read with any colour vision."""
+
+from collections.abc import Iterable, Mapping
+
+import altair as alt
+import numpy as np
+from PIL import ImageColor
+
+INK = "#858c97"
+ACCENT = "#3d8fd6"
+SPARSE = "#2a9d8f"
+GRADIENT = "#8e6bd1"
+
+STATE_COLOURS = {
+    "active": "#6fb1e8",
+    "dormant": "#c9cfd6",
+    "stuck": "#f0a830",
+    "dead": "#b5232d",
+    "missing": "#5d5470",
+}
+VERDICT_COLOURS = {
+    "healthy": STATE_COLOURS["active"],
+    "dying_units": STATE_COLOURS["dead"],
+    "saturation": STATE_COLOURS["stuck"],
+    "vanishing_gradients": "#5a4fb0",
+    "exploding_gradients": "#f07d6e",
+    "unscaled_data": "#cc79a7",
+    "no_gradient": "#55606e",
+    "no_nonlinearity": "#999933",
+    "symmetric_units": "#117755",
+    "output_activation": "#8c5a2b",
+    "slow_learning": "#e6dca0",
+    "undetermined": STATE_COLOURS["dormant"],
+}
+SERIES = (
+    "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8e5fd9",
+    "#b5a642", "#44aa99", "#ee6677", "#7cb518", "#a6611a", "#5c6bc0", "#7f7f7f",
+)  # fmt: skip
+
+
+def scale(colours: Mapping[str, str]) -> alt.Scale:
+    return alt.Scale(domain=list(colours), range=list(colours.values()))
+
+
+def rgb(colours: Iterable[str]) -> np.ndarray:
+    return np.array([ImageColor.getrgb(colour) for colour in colours], dtype=float)

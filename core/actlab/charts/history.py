@@ -1,0 +1,192 @@
+"""A run over time."""
+
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import altair as alt
+import numpy as np
+
+from actlab.charts import colours
+from actlab.charts.chart import (
+    POWER_LABEL,
+    Chart,
+    Tables,
+    decades,
+    extent,
+    message,
+    on,
+    power_axis,
+    powers,
+    share_axis,
+    step_axis,
+    thinned,
+)
+from actlab.charts.view import View
+
+POINTS = 64  # to a line
+LINES = 8  # a deeper network gets a map of layers against time
+MAP_ROWS, MAP_COLUMNS = 32, 26
+
+# measure: question, note, and for a log scale the powers of ten that it spans at least
+MEASURES: dict[str, tuple[str, str, tuple[int, int] | None]] = {
+    "stuck": ("When did units die?", "Share of units that are dead or stuck.", None),
+    "sparsity": ("How did sparsity change?", "Share of outputs that are zero.", None),
+    "saturated": ("Are units saturated?", "Share of outputs on a levelled-off tail.", None),
+    "pre_grad_rms": ("How did the gradient change?", "Its typical size at each layer.", (-3, 0)),
+    "update_ratio": (
+        "How large are the steps?",
+        "Each step over the weights' size. Near 0.001 is usual.",
+        (-4, -2),
+    ),
+    "signal": ("Does the signal get through?", "How much outputs vary from row to row.", (-1, 1)),
+}
+
+
+def timeline() -> Any:
+    """The span of steps, the changes made in mid-run, and room for a message."""
+    rules = on("marks").mark_rule(color=colours.INK, strokeDash=[3, 3])
+    labels = on("marks").mark_text(align="right", baseline="top", dx=-3, y=1, fontSize=10)
+    return (
+        extent("span", x=step_axis())
+        + rules.encode(step_axis(), tooltip=["step:Q", "label:N"])
+        + labels.encode(step_axis(), text="shown:N", color=alt.value(colours.INK))
+        + message()
+    )
+
+
+def timeline_tables(view: View, values: np.ndarray) -> Tables:
+    recording = view.recording
+    marks = [mark for mark in recording.setup.marks if mark.step <= view.frame.step]
+    labels = np.array([mark.label for mark in marks], dtype=str)
+    latest = max(np.flatnonzero(labels != ""), default=-1)  # more than one would collide
+    planned = recording.setup.steps if recording.status in ("running", "finished") else 0
+    empty = "Not recorded" if view.frame.step else "Known after the first step"
+    return {
+        "span": {"step": [0, max(planned or 0, recording.frames[-1].step, 1)]},
+        "marks": {
+            "step": [mark.step for mark in marks],
+            "label": labels,
+            "shown": np.where(np.arange(len(marks)) == latest, labels, ""),
+        },
+        "message": {"text": ["" if np.isfinite(values).any() else empty]},
+    }
+
+
+def _tooltip(log: bool) -> list[Any]:
+    value = alt.Tooltip("value:Q", format=".3~g" if log else ".1%")
+    return [alt.Tooltip("name:N", title="layer"), "step:Q", value]
+
+
+def _lines_chart(log: bool) -> Any:
+    y = power_axis("y") if log else share_axis("y")
+    legend = alt.Legend(
+        title="layer",
+        titleFontSize=11,
+        titlePadding=2,
+        orient="right",
+        offset=4,
+        symbolType="stroke",
+        rowPadding=0,
+    )
+    scale = alt.Scale(scheme=alt.SchemeParams("plasma", extent=[0.92, 0.12]))
+    lines = on("lines").mark_line(strokeWidth=1.8)
+    colour = alt.Color("layer:O", scale=scale, legend=legend)
+    return (
+        lines.encode(step_axis(), y, colour, tooltip=_tooltip(log))
+        + extent("range", y=y)
+        + timeline()
+    )
+
+
+def _map_chart(log: bool) -> Any:
+    legend = alt.Legend(title=None, offset=4, gradientThickness=8, gradientLength=110, tickCount=4)
+    legend.update(**({"labelExpr": POWER_LABEL, "tickMinStep": 1} if log else {"format": "%"}))
+    scale = alt.Scale(scheme="viridis") if log else alt.Scale(scheme="yelloworangered")
+    colour = alt.Color("y:Q", scale=scale, legend=legend)
+    y = alt.Y("layer:O", axis=alt.Axis(labelOverlap="parity", labelSeparation=3, ticks=False))
+    cells = on("lines").mark_rect()
+    cells = cells.encode(step_axis("since"), y, colour, x2="step:Q", tooltip=_tooltip(log))
+    return cells + extent("range", color=colour) + timeline()
+
+
+def _by_layer(measure: str, deep: bool, view: View) -> Tables:
+    everything, span = view.recording.by_layer(measure), MEASURES[measure][2]
+    frames = thinned(len(view.frames), MAP_COLUMNS if deep else POINTS)
+    layers = thinned(len(view.numbers), MAP_ROWS)
+    values, steps = everything[frames][:, layers], view.recording.steps[frames]
+    low, high = decades(everything, *span) if span else (0, 1)
+    since = np.append(0, steps[:-1])
+    return timeline_tables(view, values) | {
+        "lines": {
+            "step": np.repeat(steps, len(layers)),
+            "since": np.repeat(since, len(layers)),
+            "layer": np.tile(view.numbers[layers], len(frames)),
+            "name": np.tile(view.names[layers], len(frames)),
+            "value": values,
+            "y": powers(values, low) if span else values,
+        },
+        "range": {"y": [low, high]},
+    }
+
+
+def over_time(measure: str, view: View) -> Chart[View]:
+    return _over_time(measure, len(view.numbers) > LINES)
+
+
+@cache
+def _over_time(measure: str, deep: bool) -> Chart[View]:
+    question, note, span = MEASURES[measure]
+    build = partial(_map_chart if deep else _lines_chart, span is not None)
+    return Chart(question, note, build, partial(_by_layer, measure, deep))
+
+
+LOSSES = {"loss": "training", "val_loss": "held out", "constant_loss": "constant guess"}
+
+
+def _loss_chart() -> Any:
+    palette = dict(zip(LOSSES.values(), (*colours.SERIES[4:6], colours.INK), strict=True))
+    legend = alt.Legend(title=None, orient="top", offset=2, symbolType="stroke", columnPadding=6)
+    colour = alt.Color("series:N", scale=colours.scale(palette), legend=legend)
+    tooltip = ["series:N", "step:Q", alt.Tooltip("value:Q", format=".4~g")]
+    lines = on("lines").mark_line(strokeWidth=1.8)
+    lines = lines.encode(step_axis(), power_axis("y"), colour, tooltip=tooltip)
+    return lines + extent("range", y=power_axis("y")) + timeline()
+
+
+def _loss(view: View) -> Tables:
+    everything = np.array([view.recording.overall(name) for name in LOSSES])
+    frames = thinned(len(view.frames), 2 * POINTS)
+    low, high = decades(everything, -1, 0)
+    values = everything[:, frames]
+    known = np.isfinite(values)  # a watched model's held-out loss comes only now and then
+    return timeline_tables(view, values) | {
+        "lines": {
+            "series": np.repeat(list(LOSSES.values()), len(frames))[known.ravel()],
+            "step": np.tile(view.recording.steps[frames], len(LOSSES))[known.ravel()],
+            "value": values[known],
+            "y": powers(values[known], low),
+        },
+        "range": {"y": [low, high]},
+    }
+
+
+def _score_chart() -> Any:
+    tooltip = ["step:Q", alt.Tooltip("value:Q", title="score", format=".3f")]
+    line = on("lines").mark_line(strokeWidth=1.8, color=colours.SERIES[5])
+    return line.encode(step_axis(), share_axis("y"), tooltip=tooltip) + timeline()
+
+
+def _score(view: View) -> Tables:
+    scores = view.recording.overall("val_score")[: len(view.frames)]
+    known = np.isfinite(scores)
+    steps = view.recording.steps[: len(scores)][known]
+    lines = {"step": steps, "value": scores[known], "y": scores[known].clip(0, 1)}
+    return timeline_tables(view, scores) | {"lines": lines}
+
+
+LOSS = Chart(
+    "Is it learning?", "The loss should fall below a constant guess's.", _loss_chart, _loss
+)
+ACCURACY = Chart("How good is it?", "Accuracy on held-out rows.", _score_chart, _score)
+R_SQUARED = replace(ACCURACY, note="R² on held-out rows; below 0 is drawn at 0.")

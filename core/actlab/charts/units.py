@@ -1,0 +1,140 @@
+"""Every unit at once, and one unit alone."""
+
+from typing import Any
+
+import altair as alt
+import numpy as np
+
+from actlab.charts import colours
+from actlab.charts.chart import (
+    IMAGE,
+    Chart,
+    Tables,
+    image,
+    on,
+    picture,
+    share_axis,
+    step_axis,
+    thinned,
+)
+from actlab.charts.fit import signed
+from actlab.charts.history import timeline, timeline_tables
+from actlab.charts.view import View
+from actlab.recording import STATES
+
+DRAWN = 1200  # units drawn as marks; more become a picture, under unseen marks that take clicks
+CLICKABLE = 8192  # marks; with more units, one stands for several neighbours
+PICTURE_WIDTH = 1024
+SELECTION = "unit"
+
+
+def _state_colour(legend: alt.Legend | None) -> alt.Color:
+    return alt.Color("state:N", scale=colours.scale(colours.STATE_COLOURS), legend=legend)
+
+
+def _map_chart() -> Any:
+    x = alt.X("left:Q", axis=None, scale=alt.Scale(domain=[0, 1], nice=False))
+    axis = alt.Axis(labelOverlap="parity", labelSeparation=2, ticks=False, labelLimit=150)
+    y = alt.Y("name:O", title="layer", sort=None, axis=axis, scale=alt.Scale(paddingInner=0.08))
+    legend = alt.Legend(title=None, orient="bottom", offset=6, symbolType="square", symbolOpacity=1)
+    cells = on("cells").mark_rect(cursor="pointer", aria=False)
+    cells = cells.encode(
+        x,
+        y,
+        _state_colour(legend),
+        alt.Opacity("seen:Q", scale=None),
+        x2="right:Q",
+        tooltip=[alt.Tooltip("name:N", title="layer"), "unit:Q"],
+    ).add_params(alt.selection_point(SELECTION, fields=["layer", "unit"], toggle=False))
+    chosen = on("chosen").mark_rect(filled=False, stroke="#111", strokeWidth=2)
+    return picture(smooth=False) + cells + chosen.encode(x, y, x2="right:Q")
+
+
+def _map(view: View) -> Tables:
+    sizes, states = view.recording.sizes, view.frame.units["state"]
+    starts, drawn = np.cumsum(sizes) - sizes, len(states) <= DRAWN
+    stride = -(-len(states) // CLICKABLE)
+    layer = np.repeat(np.arange(len(sizes)), -(-sizes // stride))
+    unit = np.concatenate([np.arange(0, size, stride) for size in sizes])
+    gap = np.minimum(0.12 / sizes[layer], 0.003) * drawn
+    pixels = None
+    if not drawn:
+        across = (np.arange(PICTURE_WIDTH) + 0.5) / PICTURE_WIDTH
+        shown = states[starts[:, None] + (across * sizes[:, None]).astype(int)]
+        pixels = colours.rgb(map(colours.STATE_COLOURS.__getitem__, STATES)).astype(np.uint8)[shown]
+    return {
+        IMAGE: image(pixels),
+        "cells": {
+            "layer": layer,
+            "name": view.names[layer],
+            "unit": unit,
+            "left": unit / sizes[layer],
+            "right": np.minimum((unit + stride) / sizes[layer], 1) - gap,
+            # Unseen marks stay the same from frame to frame, so the browser leaves them alone.
+            "state": np.array(STATES)[states if drawn else np.zeros_like(unit)],
+            "seen": np.full(len(unit), drawn),
+        },
+        "chosen": {
+            "name": [view.names[view.layer]],
+            "left": [view.unit / sizes[view.layer]],
+            "right": [(view.unit + 1) / sizes[view.layer]],
+        },
+    }
+
+
+def _history_chart() -> Any:
+    tooltip = ["step:Q", "state:N", alt.Tooltip("rate:Q", title="firing rate", format=".1%")]
+    base = on("history").encode(step_axis(), share_axis("rate"))
+    dots = base.mark_circle(size=28, opacity=1).encode(_state_colour(None), tooltip=tooltip)
+    return base.mark_line(color=colours.INK, strokeWidth=1) + dots + timeline()
+
+
+def _position(view: View) -> int:
+    return view.recording.unit_range(view.layer).start + view.unit
+
+
+def _history(view: View) -> Tables:
+    frames, position = view.frames, _position(view)
+    frames = [frames[index] for index in thinned(len(frames), 128)]
+    rates = np.array([frame.units["firing_rate"][position] for frame in frames])
+    return timeline_tables(view, rates) | {
+        "history": {
+            "step": [frame.step for frame in frames],
+            "rate": rates,
+            "state": [STATES[frame.units["state"][position]] for frame in frames],
+        }
+    }
+
+
+def _response(view: View) -> Tables:
+    responses = view.picture("responses")
+    return {IMAGE: image(None if responses is None else signed(responses[_position(view)] / 127))}
+
+
+def describe(view: View) -> str:
+    """The chosen unit in a line."""
+    state = STATES[view.frame.units["state"][_position(view)]]
+    return f"Layer {view.names[view.layer]}, unit {view.unit}: {state}"
+
+
+UNIT_MAP = Chart(
+    "Which units are alive?",
+    "Dead: always zero. Stuck: always on a flat part. Dormant: barely heard. Click a unit.",
+    _map_chart,
+    _map,
+    height=215,
+)
+UNIT_HISTORY = Chart(
+    "What happened to this unit?",
+    "Share of rows on which it is not flat.",
+    _history_chart,
+    _history,
+    height=215,
+)
+UNIT_RESPONSE = Chart(
+    "What does it respond to?",
+    "Blue above zero, orange below.",
+    lambda: picture(smooth=True),
+    _response,
+    height=215,
+)

@@ -1,0 +1,1 @@
+"""The process that trains for the dashboard, so that the pages never wait for torch."""

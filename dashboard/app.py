@@ -1,0 +1,25 @@
+"""Activation Lab. Run it with `streamlit run dashboard/app.py`, or with `actlab`."""
+
+import streamlit as st
+
+from actlab import resources
+from ui.worker import shared_worker
+
+shared_worker()  # first, so that torch loads while the page does
+
+LOGO = resources.folder("assets") / "logo.svg"
+PAGES = {
+    "lab": ("Lab", "science"),
+    "compare": ("Compare", "stacked_line_chart"),
+    "map": ("Map", "grid_on"),
+    "guide": ("Guide", "menu_book"),
+    "runs": ("Runs", "folder_open"),
+}
+
+st.set_page_config("Activation Lab", LOGO, layout="wide")
+st.logo(LOGO)
+pages = [
+    st.Page(f"app_pages/{name}.py", title=title, icon=f":material/{icon}:")
+    for name, (title, icon) in PAGES.items()
+]
+st.navigation(pages, position="top").run()

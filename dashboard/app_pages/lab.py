@@ -1,0 +1,62 @@
+"""The Lab: one network, training live."""
+
+import streamlit as st
+
+from actlab.runs.run import Run
+from actlab.scenarios import SCENARIOS
+from ui import board, exports, fixes, link, settings, show, transport
+from ui.lab import Lab
+from ui.tab import current
+
+tab = current()
+lab = tab.part(Lab)
+
+
+def choose_scenario() -> None:
+    if name := st.session_state.scenario:
+        settings.use(tab, SCENARIOS[name].experiment)
+    lab.start(tab.experiment)
+
+
+def on_screen() -> tuple[Run, int] | None:
+    lab.poll()
+    link.write(tab, run=lab.folder and lab.folder.name)
+    return lab.run and (lab.run, lab.index if lab.current else -1)
+
+
+lab.follow(settings.open_page(tab).get("run"))
+with st.container():
+    transport.take_changes(lab)
+    if lab.job and lab.job.error:
+        stale = " The charts show the previous run." if lab.run and not lab.current else ""
+        show.problem(lab.job.error + stale)
+
+name = next((name for name, own in SCENARIOS.items() if own.experiment == tab.experiment), None)
+st.session_state.scenario = name
+st.pills(
+    "Scenario",
+    SCENARIOS,
+    format_func=lambda name: SCENARIOS[name].title,
+    key="scenario",
+    on_change=choose_scenario,
+    label_visibility="collapsed",
+)
+st.text(SCENARIOS[name].look_for if name else f"Your own settings: {tab.experiment.describe()}.")
+
+with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
+    transport.player(lab)
+    fixes.button(lab)
+    with st.popover("Export", icon=":material/download:"):
+        exports.buttons(lambda: lab.run)
+        keep = st.button("Keep in Runs", width="stretch", help="Other Lab runs are thrown away.")
+        if keep and lab.run:
+            try:
+                exports.snapshot(lab.run).save()
+                st.toast("Kept. It is on the Runs page.")
+            except OSError as error:
+                show.problem(f"Could not save it: {error.strerror}.")
+
+board.first_screen(on_screen, lab.moving, lambda: fixes.panel(lab))
+settings.sidebar(tab)
+transport.mid_run(lab)
+board.the_rest(on_screen, lab.moving)

@@ -1,0 +1,96 @@
+"""Trying fixes from the Lab, and the before and after of one that was applied."""
+
+from dataclasses import replace
+
+import streamlit as st
+
+from actlab.charts import comparison, units
+from actlab.charts.view import View
+from actlab.diagnose import VERDICTS
+from actlab.runs import summary
+from actlab.runs.fix import Fix
+from actlab.runs.run import Run
+from ui import settings, show
+from ui.lab import Lab
+
+LOSS = replace(comparison.chart("loss", by_layer=False), height=130)
+COLUMNS = (5, 1.5, 3, 2.4, 1.4)
+
+
+def button(lab: Lab) -> None:
+    ready = lab.current and not lab.active
+    help = "Trains small changes of settings on three seeds, beside an unchanged control."
+    st.button(
+        "Try fixes",
+        icon=":material/build:",
+        type="primary" if ready and lab.run and lab.run.verdict != "healthy" else "secondary",
+        help=help if ready else f"{help} Ready when the run has ended.",
+        disabled=not ready,
+        on_click=lambda: lab.tab.start("fixes", "fixes", {"folder": str(lab.folder)}),
+    )
+
+
+def panel(lab: Lab) -> None:
+    job = lab.tab.jobs.get("fixes")
+    if lab.applied:
+        show.ticking(lambda: _before_and_after(lab), 0.5, lab.moving)
+    elif job or (lab.run and lab.current and lab.run.fixes):
+        show.ticking(lambda: _trials(lab), 0.5, lambda: job is not None and not job.ended)
+
+
+def _trials(lab: Lab) -> None:
+    job, run = lab.tab.jobs.get("fixes"), lab.run
+    if run is None:
+        return
+    for ranked in job.news()[-1:] if job else ():
+        run.fixes = [Fix(**fix) for fix in ranked]
+    with st.container(border=True, gap="xsmall"):
+        if job and job.error:
+            show.problem(job.error)
+        note = "Best first. Each was trained on three seeds."
+        if job and not job.ended:
+            note = "Training each change on three seeds…"
+        elif not any(fix.works for fix in run.fixes):
+            healthy = run.verdict == "healthy"
+            note = "None of these changes " + ("does clearly better." if healthy else "cures it.")
+        show.part("title", "fixes", "Which fix works?", note)
+        with st.container(height=260, border=False, gap="xxsmall"):
+            for fix in run.fixes:
+                _trial(lab, run, fix)
+
+
+def _trial(lab: Lab, run: Run, fix: Fix) -> None:
+    label, works, score, verdict, apply = st.columns(COLUMNS, vertical_alignment="center")
+    label.text(fix.label)
+    if fix.changes:
+        works.badge("works" if fix.works else "fails", color="green" if fix.works else "gray")
+        if apply.button("Apply", key=f"apply_{fix.label}", size="small"):
+            _apply(lab, run, fix)
+    seeds = ", ".join(summary.number(own, ".2f") for own in fix.scores)
+    score.text(f"{run.recording.score_name} {summary.number(fix.val_score, '.2f')}  ({seeds})")
+    verdict.text(VERDICTS[fix.verdict])
+
+
+def _apply(lab: Lab, run: Run, fix: Fix) -> None:
+    settings.use(lab.tab, lab.tab.experiment.replace(**fix.changes))
+    lab.start(lab.tab.experiment)
+    lab.applied = run, fix
+    st.rerun()
+
+
+def _before_and_after(lab: Lab) -> None:
+    if not (lab.applied and lab.run):
+        return
+    before, fix = lab.applied
+    pair = {"Before": before, "After": lab.run}
+    *sides, change = st.columns(3, border=True, gap="xsmall")
+    for side, (when, run) in zip(sides, pair.items(), strict=True):
+        with side:
+            show.part("title", when, f"{when}: {VERDICTS[run.verdict]}", summary.progress(run))
+            show.chart(when, units.UNIT_MAP, View(run.recording))
+    with change:
+        show.part("title", "change", fix.label, "The same change in PyTorch:")
+        st.code(fix.code, language="python", wrap_lines=True)
+        show.part("key", comparison.palette(list(pair)))
+        groups = {when: [run.recording] for when, run in pair.items()}
+        show.chart("before_after", LOSS, groups)

@@ -1,0 +1,54 @@
+"""What belongs to one browser tab: the experiment on its controls, and its jobs."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import streamlit as st
+
+from actlab.experiment import Experiment
+from ui.worker import Job, shared_worker
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Tab:
+    experiment: Experiment = field(default_factory=Experiment)
+    jobs: dict[str, Job] = field(default_factory=dict)  # one to a slot; the newest wins
+    link: dict[str, str] = field(default_factory=dict)  # as last written or read
+    shown: dict[str, Any] = field(default_factory=dict)  # the controls' values, as last seen
+    refused_link: str | None = None  # why the link that it was opened with could not be used
+    parts: dict[Any, Any] = field(default_factory=dict)
+    # An interrupted rerun can still be at work when the next begins.
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def part(self, make: Callable[["Tab"], T]) -> T:
+        """A page's own state, made on first use."""
+        if make not in self.parts:
+            self.parts[make] = make(self)
+        return self.parts[make]
+
+    def start(self, slot: str, kind: str, arguments: dict[str, Any], **controls: Any) -> Job:
+        self.cancel(slot)
+        self.jobs[slot] = shared_worker().start(kind, arguments, **controls)
+        return self.jobs[slot]
+
+    def cancel(self, slot: str) -> None:
+        if job := self.jobs.pop(slot, None):
+            job.tell(cancelled=True, abandoned=False)
+
+    def leave(self) -> None:
+        """The tab has closed or is reloading. The Lab's run waits a while to be picked up again."""
+        for slot, job in list(self.jobs.items()):
+            if slot == "lab":
+                job.controls["was_playing"] = job.controls["playing"]
+                job.tell(playing=False, abandoned=True)
+            else:
+                job.tell(cancelled=True)
+
+
+@st.cache_resource(scope="session", on_release=Tab.leave, show_spinner=False)
+def current() -> Tab:
+    return st.session_state.setdefault("tab", Tab())

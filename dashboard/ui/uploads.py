@@ -1,0 +1,104 @@
+"""A user's own data: upload it, pick the target, and see what was read before training on it."""
+
+import hashlib
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import streamlit as st
+
+from actlab import data
+from actlab.errors import InputError
+from actlab.experiment import Experiment
+from actlab.runs import home, summary
+from actlab.runs.folder import read_header, write_whole
+from ui import show
+from ui.tab import Tab
+
+KEPT_SECONDS = 24 * 3600  # for an upload that no run uses
+SHOWN_COLUMNS = 200
+
+
+def holds(dataset: str) -> bool:
+    return Path(dataset).resolve().is_relative_to((home.home() / "uploads").resolve())
+
+
+def check_allowed(dataset: str) -> None:
+    """The pages train on built-in data and uploads, and never follow a path from elsewhere."""
+    if dataset not in data.BUILT_IN and not holds(dataset):
+        raise InputError(
+            f"dataset: upload {Path(dataset).name} under “Your own data” to use it here."
+        )
+
+
+def button(tab: Tab, use: Callable[[Experiment], None]) -> None:
+    if st.button("Your own data", width="stretch"):
+        st.session_state.uploading = True
+    if st.session_state.get("uploading"):
+        _dialog(tab, use)
+
+
+def _close() -> None:
+    st.session_state.uploading = False
+
+
+@st.dialog("Your own data", width="large", on_dismiss=_close)
+def _dialog(tab: Tab, use: Callable[[Experiment], None]) -> None:
+    files = st.file_uploader(
+        "One CSV, text, Parquet or NPZ file, or the IDX files of an MNIST-style set. "
+        "It stays on this computer.",
+        accept_multiple_files=True,
+    )
+    if not files:
+        return
+    try:
+        path = _stored(tuple(file.file_id for file in files), files)
+        names = data.columns(path)
+        left, right = st.columns(2)
+        target = left.selectbox("Column to predict", names, index=len(names) - 1)
+        task = right.segmented_control("It holds", data.TASKS, default="auto", required=True)
+        preview = data.preview(path, target, task or "auto")
+    except (InputError, OSError) as error:
+        show.problem(error)
+        return
+    show.part("notice", " ".join([summary.reading(preview), *preview.notes]), "note")
+    if st.button("Train on it", type="primary"):
+        changes = {"dataset": path, "target": target, "task": task, "loss": "auto", "events": ()}
+        use(tab.experiment.replace(**changes))
+        _close()
+        st.rerun()
+    for table in (preview.columns.head(SHOWN_COLUMNS), preview.head.iloc[:, :SHOWN_COLUMNS]):
+        cells = table.astype(object).fillna("").astype(str).to_numpy().tolist()
+        show.part("table", summary.Table(list(table.columns), cells))
+
+
+@st.cache_resource(scope="session", max_entries=1, show_spinner="Reading…")
+def _stored(ids: tuple[str, ...], _files: Sequence[Any]) -> Path:
+    """Under a name made from the content, so that runs can find it again and none is overwritten."""
+    _prune()
+    digest = hashlib.sha256()
+    for file in _files:
+        digest.update(file.name.encode())
+        digest.update(file.getbuffer())
+    folder = home.home() / "uploads" / digest.hexdigest()[:32]
+    inside = folder / "files" if len(_files) > 1 else folder
+    inside.mkdir(parents=True, exist_ok=True)
+    paths = [inside / (Path(file.name).name.strip(".") or "data") for file in _files]
+    for path, file in zip(paths, _files, strict=True):
+        write_whole(path, file.getbuffer())
+    return inside if len(_files) > 1 else paths[0]
+
+
+def _prune() -> None:
+    old = [
+        f for f in home.home().glob("uploads/*") if f.stat().st_mtime < time.time() - KEPT_SECONDS
+    ]
+    with suppress(InputError, OSError):  # if a run cannot be read, it may need any of them
+        headers = map(read_header, home.folders("runs") + home.folders("lab")) if old else ()
+        used = {part for h in headers if h.experiment for part in Path(h.experiment.dataset).parts}
+        for folder in old:
+            if folder.name not in used:
+                shutil.rmtree(folder)
