@@ -10,8 +10,8 @@ class Fix(BaseModel):
 
     changes: dict[str, Any]  # for Experiment.replace; empty for the unchanged control
     label: str  # the change in plain words
-    val_score: float  # the mean over seeds
+    val_score: float  # the mean over seeds; one that diverged counts 0, and it is NaN if all did
     scores: tuple[float, ...]  # seed by seed
     verdict: str
-    works: bool
+    works: bool  # healthy on every seed, and no worse than the control
     code: str  # the lines of PyTorch that make the change

@@ -1,0 +1,118 @@
+"""How often the verdict is right, and how often the top fix cures.
+
+    python -m benchmarks.diagnosis [FILE] [--fixes] [--watch] [--live]
+
+FILE holds labelled cases, by default benchmarks/cases/sample.jsonl. The labels are model-labelled.
+"""
+
+import argparse
+import json
+from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+import pandas as pd
+import torch
+from rich.progress import track
+
+import actlab
+from actlab.diagnose import SICK, diagnose
+from actlab.studies.sweep import FRAMES
+from actlab.studies.train import train_together
+from benchmarks import plain
+
+Case = dict[str, Any]
+
+NEW_SEED = 100  # added to the seed; fixes are tried on the seed itself and the two after it
+
+
+def watched(settings: plain.Settings, seed: int) -> actlab.Run:
+    """The case as an ordinary PyTorch loop, under `actlab.watch`."""
+    watches = []
+
+    def around(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Any:
+        watches.append(actlab.watch(model, optimizer))
+        return watches[0]
+
+    with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+        plain.fit(settings, seed, around)
+    return watches[0]
+
+
+def flickers(run: actlab.Run) -> bool:
+    """Whether, frame by frame, the verdict ever came back to one that it had left."""
+    recording = run.recording
+    live = (diagnose(recording.until(i)).verdict for i in range(len(recording.frames)))
+    shown = [verdict for verdict, _ in groupby(live)]
+    return len(shown) > len(set(shown))
+
+
+def examine(case: Case, options: argparse.Namespace) -> dict[str, Any]:
+    experiment = actlab.Experiment(**case["settings"], seed=options.seed)
+    if options.watch:
+        run = watched(case["settings"], options.seed)
+    else:
+        (run,) = train_together([experiment], bare=True)
+    row = {"family": case["family"], "right": case["verdict"], "given": run.verdict}
+    if options.live:
+        row["flickers"] = flickers(run)
+        row["agrees"] = train_together([experiment], FRAMES, bare=True)[0].verdict == run.verdict
+    if options.fixes and case["verdict"] in SICK:
+        top = actlab.try_fixes(run)[0]
+        again = experiment.replace(**top.changes, seed=options.seed + NEW_SEED)
+        score = train_together([again], frames=2, bare=True)[0].history.val_score.iloc[-1]
+        row |= {"fix": top.label, "score": score, "cured": score >= case["cured_at"]}
+        row |= {"touches": bool(top.changes.keys() & case["fault"]), "size": len(top.changes)}
+    return row
+
+
+def share(name: str, flags: pd.Series) -> None:
+    if len(flags):
+        print(f"{name}: {int(flags.sum())} of {len(flags)}, {flags.mean():.1%}")
+
+
+def report(rows: pd.DataFrame) -> None:
+    sick, healthy = rows[rows.right != "healthy"], rows[rows.right == "healthy"]
+    confusion = pd.crosstab(rows.right, rows.given).rename(columns=lambda name: name[:7])
+    print(confusion.to_string(), end="\n\n")
+    share("right verdict on sick cases (target 95%)", sick.given == sick.right)
+    share("false alarms on healthy cases (target 2%)", healthy.given.isin(SICK))
+    share("healthy cases left undetermined", healthy.given == "undetermined")
+    missed = rows.given != rows.right
+    if "flickers" in rows:
+        share("live verdicts that came back to one they had left", rows.flickers)
+        share(f"the same verdict from {FRAMES} frames", rows.agrees)
+    if "cured" in rows:
+        share("cured by the top fix on a new seed (target 98%)", sick.cured)
+        share("top fix touches the injected fault", sick.touches)
+        print("settings changed by the top fix:", dict(Counter(sick["size"].astype(int))))
+        missed |= rows.cured.eq(False)
+    if missed.any():
+        print("\nMissed, by line of the file:", rows[missed].to_string(), sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Measure the diagnosis on labelled cases.")
+    sample = Path(__file__).parent / "cases" / "sample.jsonl"
+    parser.add_argument("file", type=Path, nargs="?", default=sample)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--live", action="store_true", help="measure flicker, and few frames")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--fixes", action="store_true", help="try fixes, and retrain the top one")
+    how.add_argument("--watch", action="store_true", help="train in plain PyTorch, watched")
+    options = parser.parse_args()
+
+    torch.set_num_threads(1)
+    cases = [json.loads(line) for line in options.file.read_text(encoding="utf-8").splitlines()]
+    with TemporaryDirectory() as home, patch.dict("os.environ", ACTLAB_HOME=home):
+        rows = [examine(case, options) for case in track(cases, "Cases", transient=True)]
+    report(pd.DataFrame(rows, index=range(1, len(rows) + 1)))
+
+
+if __name__ == "__main__":
+    main()
