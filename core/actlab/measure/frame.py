@@ -14,7 +14,7 @@ COPY = 1e-4  # two units are copies if they differ by this share of their spread
 def frame(
     step: int,
     tallies: Sequence[Tally],
-    given: Mapping[str, Sequence[float]],
+    given: Mapping[str, Sequence[float] | np.ndarray],
     overall: Mapping[str, float],
     pictures: Mapping[str, np.ndarray] | None = None,
 ) -> Frame:
