@@ -1,0 +1,106 @@
+"""Follows tensors through a forward pass: which weights made them, and where their units lie."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from actlab.watching.sites import Site
+from actlab.watching.tensors import Notes
+
+# Operations by torch's names for them, less leading and trailing underscores.
+LAYERS = frozenset({
+    "linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm", "einsum",
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
+    "embedding", "embedding_bag", "multi_head_attention_forward",
+})  # fmt: skip
+CHANNEL_NORMS = frozenset({"batch_norm", "group_norm", "instance_norm"})
+TRANSPOSES = frozenset({"permute", "transpose", "movedim", "moveaxis", "swapaxes", "t", "T", "mT"})
+# What leaves a layer's output a pre-activation.
+CARRIERS = CHANNEL_NORMS | TRANSPOSES | {
+    "layer_norm", "rms_norm", "dropout", "dropout1d", "dropout2d", "add", "iadd", "radd", "view",
+    "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "to", "float",
+}  # fmt: skip
+# Applied to a pre-activation, these are pieces of an activation that cannot be measured.
+SUSPECTS = frozenset({
+    "where", "maximum", "minimum", "max", "min", "gt", "ge", "lt", "le", "heaviside", "clamp",
+    "clip", "pow", "square", "exp", "erf", "cos", "atan", "round", "floor",
+})  # fmt: skip
+FUSED = frozenset({
+    "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell",
+    "rnn_relu_cell", "glu",
+})  # fmt: skip
+
+
+class Origin(NamedTuple):
+    weight: str = ""  # the latest weights that the tensor has been through
+    order: int = 0  # of those weights in the pass; 0 for a tensor made of parameters alone
+    axis: int = -1  # where the units lie, counted from the end
+    units: int = 0
+    fresh: bool = False  # whether it is still a pre-activation
+    sites: frozenset[Site] = frozenset()  # the activations since those weights
+    suspect: str = ""  # the operation of SUSPECTS since those weights
+
+    def axis_in(self, tensor: Tensor) -> int:
+        """After a reshape, the axis that still has one entry per unit."""
+        axes = [a for a in (self.axis, -1, 1 - tensor.ndim) if -tensor.ndim <= a < 0]
+        return next((axis for axis in axes if tensor.shape[axis] == self.units), axes[0])
+
+
+class Flow(Notes[Origin]):
+    def __init__(self, parameters: Mapping[int, str]) -> None:
+        super().__init__()
+        self._parameters = parameters  # names by id
+        self._layers = 0
+
+    def origin(self, tensor: Tensor) -> Origin | None:
+        name = self._parameters.get(id(tensor))
+        return Origin(name) if name else self.get(tensor)
+
+    def weight_among(self, inputs: list[Tensor]) -> tuple[str, Tensor] | None:
+        """The last matrix made of parameters alone: of attention's two, the one at its output."""
+        for tensor in reversed(inputs):
+            if tensor.ndim > 1 and (origin := self.origin(tensor)) and not origin.order:
+                return origin.weight, tensor
+        return None
+
+    def start(self, output: Tensor, weight: str, axis: int, *, fresh: bool = True) -> None:
+        """Note the output of a layer."""
+        self._layers += 1
+        axis = max(axis, -output.ndim)
+        units = output.shape[axis] if output.ndim else 0
+        self[output] = Origin(weight, self._layers, axis, units, fresh)
+
+    def carry(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        """Pass origins on through any other operation."""
+        known = [(origin, tensor) for tensor in inputs if (origin := self.origin(tensor))]
+        if not known:
+            return
+        latest, source = max(known, key=lambda pair: (pair[0].order, pair[1].numel()))
+        signals = [origin for origin, _ in known if origin.order]
+        if not signals and len(known) < len(inputs):  # parameters meet the model's input
+            for output in outputs:
+                self.start(output, latest.weight, -1, fresh=False)
+            return
+        fresh = name in CARRIERS and all(origin.fresh for origin in signals)
+        pooled = "pool" in name or name in ("mean", "sum")
+        sites = frozenset(() if pooled else (s for origin in signals for s in origin.sites))
+        suspect = next((origin.suspect for origin in signals if origin.suspect), "")
+        if latest.fresh and name in SUSPECTS:
+            suspect = suspect or name
+        for output in outputs:
+            axis = latest.axis
+            if name in CHANNEL_NORMS:
+                axis = 1 - output.ndim
+            elif name in TRANSPOSES and source.ndim and output.ndim == source.ndim:
+                axis = _moved(source, latest.axis_in(source), output)
+            whole = output.numel() == source.numel()  # a statistic of a layer is no activation
+            self[output] = Origin(
+                latest.weight, latest.order, axis, latest.units, fresh, sites, suspect * whole
+            )
+
+
+def _moved(source: Tensor, axis: int, view: Tensor) -> int:
+    layouts = list(zip(view.shape, view.stride(), strict=True))
+    layout = source.shape[axis], source.stride(axis)
+    return layouts.index(layout) - view.ndim if layout in layouts else axis
