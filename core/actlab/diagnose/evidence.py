@@ -67,8 +67,11 @@ class Evidence:
         """One layer measure at the last frame before any divergence: (layers,)."""
         return self.table(name)[self.latest]
 
+    def name(self, index: int) -> int | str:
+        return self.setup.layers[index].name
+
     def named(self, indices: np.ndarray | list[int]) -> tuple[int | str, ...]:
-        return tuple(self.setup.layers[index].name for index in indices)
+        return tuple(map(self.name, indices))
 
     def onset(self, flags: np.ndarray) -> int:
         """The step of the first flagged frame."""
@@ -114,6 +117,12 @@ class Evidence:
         speeds = np.fmax.reduce(self.table("update_ratio"), axis=1, initial=np.nan)[1:]
         known = np.isfinite(speeds)
         return float(speeds[known] @ np.diff(self.steps)[known]) if known.any() else np.nan
+
+    @cached_property
+    def growth(self) -> float:
+        """The most that any layer's weights have been, over their size at the start."""
+        ratios = self.table("weight_norm") / self.table("weight_norm")[0]
+        return highest(ratios[np.isfinite(ratios)])
 
     @property
     def timid(self) -> bool:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from actlab.diagnose import words
-from actlab.diagnose.evidence import Evidence, Symptom, highest
+from actlab.diagnose.evidence import Evidence, Grade, Symptom, highest
 
 FADED = 0.03  # the first layer's gradient over the last's; sound networks lie between 0.1 and 10
-HUGE = 100  # times the loss of a constant guess
+CALM, HUGE = 10, 100  # times the loss of a constant guess
 RUNAWAY = 1000  # times a layer's starting weights; steps of a bounded size do not get that far
 
 
@@ -48,42 +48,43 @@ def vanishing_gradients(e: Evidence) -> Symptom | None:
 
 
 def exploding_gradients(e: Evidence) -> Symptom | None:
-    excess, weights = e.excess, e.table("weight_norm")
-    growth, peak = highest(weights / weights[0]), highest(e.series("output_peak"))
+    excess = e.excess
     born = excess[0] >= (HUGE**2 if e.timid else HUGE)
-    runaway = growth >= RUNAWAY and np.fmax(peak, highest(excess)) >= RUNAWAY
-    still = excess[-1] >= HUGE and not e.timid
-    if not (e.diverged or born or runaway or still):
+    runaway = (
+        e.growth >= RUNAWAY and np.fmax(highest(e.series("output_peak")), highest(excess)) >= HUGE
+    )
+    if not (e.diverged or born or runaway or (excess[-1] >= HUGE and not e.timid)):
         return None
 
-    # It began where the loss last climbed clear of a constant guess's on its way to the top.
-    top = len(excess) - 1 if e.diverged else int(np.nan_to_num(excess).argmax())
-    calm = np.flatnonzero(excess[:top] < 10)
-    began = 0 if born or not len(calm) else calm[-1] + 1
-    spread = e.table("act_std")[began:]
-    blown = ~(spread < HUGE) & np.isfinite(e.table("act_std")[0]) if began else spread >= HUGE
-    layers = e.named(np.flatnonzero(blown[blown.any(axis=1).argmax()]))
-    start = int(e.steps[began])
-
     if e.diverged:
-        message = f"Training diverged: by step {e.step:,} its numbers were no longer finite. "
+        what = f"Training diverged: by step {e.step:,} its numbers were no longer finite."
     elif highest(excess) >= HUGE:
-        message = f"The loss reached {words.figure(highest(excess))} times a constant guess's. "
+        what = f"The loss blew up to {words.times(highest(excess))}."
     else:
-        message = f"The weights blew up to {words.figure(growth)} times their starting size. "
-    if excess[0] >= 10:
-        message += (
-            "The signal was too large before any training: the loss started at "
-            f"{words.figure(excess[0])} times a constant guess's"
-        )
+        what = f"The weights blew up to {words.figure(e.growth)} times their starting size."
+    # It began where the loss last climbed clear of a constant guess's, on its way to the top.
+    top = len(excess) - 1 if e.diverged else int(np.nan_to_num(excess).argmax())
+    calm = np.flatnonzero(excess[:top] < CALM)
+    began = 0 if born or not len(calm) else calm[-1] + 1
+    layers = _first_blown(e, began)
+    where = f", first in layer {layers[0]}" if layers else ""
+    if began == 0 and excess[0] >= CALM:
+        why = f"The signal was too large before any training{where}: the loss started at "
+        why += f"{words.times(excess[0])}."
         advice = "Scale the inputs and the starting weights down, or add normalisation."
     else:
-        message += f"The steps are too large, and each overshoots further from step {start:,} on"
+        why = f"The steps are too large: it took off at step {e.steps[began]:,}{where}."
         advice = "Lower the learning rate, or clip the gradient."
-    message += f", first in layer {layers[0]}." if layers else "."
-    grade = "fatal" if e.diverged else "evident" if runaway or excess[0] >= HUGE**2 else "cause"
+    grade: Grade = "evident" if runaway or excess[0] >= HUGE**2 else "cause"
     return Symptom(
-        "exploding_gradients", grade, layers, start, message,  # type: ignore[arg-type]
-        "gradient" if e.curves else "loss", advice,
+        "exploding_gradients", "fatal" if e.diverged else grade, layers, int(e.steps[began]),
+        f"{what} {why}", "gradient" if e.curves else "loss", advice,
         secondary=not (e.diverged or born or runaway),
     )  # fmt: skip
+
+
+def _first_blown(e: Evidence, frame: int) -> tuple[int | str, ...]:
+    """The layers whose outputs were the first, from this frame on, to be huge or not finite."""
+    spread = e.table("act_std")
+    blown = (spread[frame:] >= HUGE) | (np.isnan(spread[frame:]) & np.isfinite(spread[0]))
+    return e.named(np.flatnonzero(blown[blown.any(axis=1).argmax()]))

@@ -16,17 +16,16 @@ ACCURATE = 0.85  # of the way from guessing the commonest class to 100%; counts 
 LEAST_GAIN = {"neighbour_loss": 0.1, "constant_loss": 0.25, "loss": 0.5}
 RECENT = 5  # frames in a median, which all lie in the last fifth of the steps so far
 
-# When a live run has had its chance: a share of its planned steps, and the step if there is no plan.
+# When a live run has had its chance: a share of its planned steps or, with no plan, a step.
 TO_SHOW_A_CAUSE = 0.2, 200
 TO_BE_SLOW = 0.6, 2000
 
 
 @dataclass(frozen=True)
 class Learning:
-    learns: bool
-    judged: (
-        bool  # against a constant guess; otherwise only against its own first loss, or not at all
-    )
+    learnt: bool
+    learns: bool  # has learnt or, while the run is live, is well on its way
+    judged: bool  # against a constant guess; otherwise against its own first loss, if at all
     had_chance: bool  # to overcome a bad start
     out_of_time: bool
     evidence: str  # a sentence
@@ -36,17 +35,23 @@ def judge(e: Evidence) -> Learning:
     progress = _progress(e)
     known = np.isfinite(progress)
     smooth = _running_median(progress[known], e.steps[known])
-    live = e.recording.status == "running"
     cut_short = e.recording.status == "stopped" and e.step < (e.setup.steps or 0)
-    if live or cut_short:
-        decided = smooth[(smooth >= LEARNING) | (smooth < LOST)]
-        learns = bool(len(decided) and decided[-1] >= LEARNING)
-        had_chance, out_of_time = _past(e, *TO_SHOW_A_CAUSE), _past(e, *TO_BE_SLOW)
-    else:
-        learns = bool(len(smooth) and smooth[-1] >= LEARNT)
+    if e.diverged or not len(smooth):
+        learnt = learns = False
         had_chance = out_of_time = e.step > 0
-    judged = bool(known.any() and e.last("constant_loss") > 0)
-    return Learning(learns and not e.diverged, judged, had_chance, out_of_time, _evidence(e))
+    elif e.recording.status == "running" or cut_short:
+        learnt = _held(smooth >= LEARNT, smooth < LEARNING)
+        # A lucky draw can start part of the way there, and that is not learning.
+        rising = smooth >= max(LEARNING, smooth[0] + LEARNING / 2)
+        learns = learnt or _held(rising | (smooth >= LEARNT), smooth < LOST)
+        had_chance = _past(e, *TO_SHOW_A_CAUSE)
+        stalled = e.timid or smooth[-1] - np.interp(e.step / 2, e.steps[known], smooth) < LOST / 2
+        out_of_time = _past(e, *TO_BE_SLOW) and stalled
+    else:
+        learnt = learns = bool(smooth[-1] >= LEARNT)
+        had_chance = out_of_time = e.step > 0
+    judged = bool(len(smooth) and e.last("constant_loss") > 0)
+    return Learning(learnt, learns, judged, had_chance, out_of_time, _evidence(e))
 
 
 def squashed_logits(e: Evidence) -> bool:
@@ -87,6 +92,11 @@ def _running_median(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
     return ordered[here[:, 0], (inside.sum(axis=1) - 1) // 2]
 
 
+def _held(reached: np.ndarray, lost: np.ndarray) -> bool:
+    """Whether a mark was reached, and has not been lost since."""
+    return bool(reached[reached | lost][-1:].any())
+
+
 def _past(e: Evidence, share: float, unplanned: int) -> bool:
     planned = e.setup.steps
     return e.step > 0 and e.step >= (unplanned if planned is None else share * planned)
@@ -97,7 +107,8 @@ def _evidence(e: Evidence) -> str:
     if not np.isfinite(loss):
         return "No loss was recorded."
     if constant > 0:
-        text = f"The loss is {words.figure(loss)} against {words.figure(constant)} for a constant guess"
+        text = f"The loss is {words.figure(loss)} against "
+        text += f"{words.figure(constant)} for a constant guess"
     else:
         text = f"The loss went from {words.figure(e.first('loss'))} to {words.figure(loss)}"
     if np.isfinite(score):

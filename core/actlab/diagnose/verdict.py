@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from actlab.diagnose import ends, gradients, notes, units, words
+from actlab.diagnose import ends, flat, gradients, notes, units, words
 from actlab.diagnose.evidence import Evidence, Symptom
 from actlab.diagnose.findings import Diagnosis, Finding, Severity
 from actlab.diagnose.learning import Learning, judge
@@ -17,9 +17,9 @@ RULES: tuple[Callable[[Evidence], Symptom | None], ...] = (
     units.symmetric_units,
     ends.output_range,
     ends.unscaled_data,
-    units.saturation,
+    flat.saturation,
     gradients.exploding_gradients,
-    units.dying_units,
+    flat.dying_units,
     gradients.vanishing_gradients,
     units.no_nonlinearity,
     ends.squashed_twice,
@@ -39,7 +39,6 @@ def diagnose(recording: Recording) -> Diagnosis:
         e = Evidence(recording)
         learning = judge(e)
         seen = [symptom for rule in RULES if (symptom := rule(e))]
-        seen = [s for s in seen if not (s.passed and learning.learns)]
         seen.sort(key=lambda s: (s.grade == "note", s.grade == "warning", s.secondary))
         problems = _problems(seen, learning, e)
         blind = _blindness(e)
@@ -47,9 +46,8 @@ def diagnose(recording: Recording) -> Diagnosis:
             problems = [_slow(e, learning)]
 
     findings = [_finding(s, "problem") for s in problems]
-    findings += [
-        _finding(s, "note" if s.grade == "note" else "warning") for s in seen if s not in problems
-    ]
+    others = [s for s in seen if s not in problems and not (s.passed and learning.learns)]
+    findings += [_finding(s, "note" if s.grade == "note" else "warning") for s in others]
     if problems:
         summary = words.opening(problems[0].message, 2)
         if problems[0].kind == "unscaled_data" and len(problems) > 1:
@@ -69,7 +67,7 @@ def _problems(seen: list[Symptom], learning: Learning, e: Evidence) -> list[Symp
         causes = [s for s in causes if s.kind != "unscaled_data"]
     evident = any(s.grade == "evident" for s in causes)
     if learning.judged:
-        failing = not learning.learns and (evident or learning.had_chance)
+        failing = not learning.learnt if evident else learning.had_chance and not learning.learns
     else:  # a loss that fell may only have fallen to a constant guess's, as a dead network's does
         failing = evident and (not learning.learns or e.last("output_signal") == 0)
     return causes if fatal or failing else []
@@ -81,7 +79,7 @@ def _slow(e: Evidence, learning: Learning) -> Symptom:
     if e.timid:
         reason = f"the steps are too small: the weights have moved by under {e.travel + 0.005:.0%}"
         advice = "Raise the learning rate, and check warm-up and clipping."
-    elif np.nanmax(e.now("update_ratio"), initial=0) >= units.LARGE_STEP:
+    elif np.nanmax(e.now("update_ratio"), initial=0) >= flat.LARGE_STEP:
         reason, advice = "the steps are too large to settle", "Lower the learning rate."
     elif falling.any():
         reason = f"{e.step:,} steps are too few: the loss is still falling"

@@ -29,6 +29,10 @@ def figure(value: float) -> str:
     return f"{value + 0.0:.{digits}g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
 
 
+def times(excess: float) -> str:
+    return f"{figure(excess)} times a constant guess's"
+
+
 def between(start: int, end: int) -> str:
     return f"at step {end:,}" if end - start <= 1 else f"between steps {start:,} and {end:,}"
 
