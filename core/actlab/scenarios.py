@@ -1,4 +1,4 @@
-"""The one-click scenarios. A new one is one file in assets/scenarios, named for its place and key."""
+"""The one-click scenarios. A new one is one file in assets/scenarios, named PLACE-KEY.toml."""
 
 import tomllib
 from dataclasses import dataclass
@@ -18,7 +18,8 @@ class Scenario:
 
 def _read(path: Path) -> Scenario:
     fields = tomllib.loads(path.read_text(encoding="utf-8"))
-    return Scenario(**fields | {"experiment": Experiment(**fields["experiment"])})
+    fields["experiment"] = Experiment(**fields["experiment"])
+    return Scenario(**fields)
 
 
 SCENARIOS = {

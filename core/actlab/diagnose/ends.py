@@ -42,11 +42,11 @@ def output_range(e: Evidence) -> Symptom | None:
         return None
     least, most = lowest(e.series("output_min")), highest(e.series("output_max"))
     bounds = next(((low, high) for low, high in RANGES if low <= least and most <= high), None)
-    if bounds is None:
+    under, over = lowest(e.series("target_min")), highest(e.series("target_max"))
+    if bounds is None or not under < over:
         return None
     low, high = bounds
-    under, over = lowest(e.series("target_min")), highest(e.series("target_max"))
-    missed = (max(low - under, 0) + max(over - high, 0)) / (over - under) if over > under else 0
+    missed = (max(low - under, 0) + max(over - high, 0)) / (over - under)
     shut = e.last("output_min") == e.last("output_max") == low == 0
     shut = shut and highest(e.now("off")) < 0.9 and highest(e.now("signal")[-1:]) > 0
     if squashed != 1 and low < high and not shut:  # not known: is it pressing against a bound?

@@ -34,12 +34,12 @@ def dense(e: Evidence) -> Symptom | None:
 
 
 def unbounded(e: Evidence) -> Symptom | None:
-    large = e.now("act_max") >= VERY_LARGE
-    if not large.any():
+    large = e.table("act_max") >= VERY_LARGE
+    if not large[e.latest].any():
         return None
-    layers = e.named(np.flatnonzero(large))
+    layers = e.named(np.flatnonzero(large[e.latest]))
     return Symptom(
-        "unbounded", "note", layers, e.onset((e.table("act_max") >= VERY_LARGE).any(axis=1)),
+        "unbounded", "note", layers, e.onset(np.logical_or.reduce(large, axis=1)),
         f"The outputs of {words.layers(layers)} reach {words.figure(highest(e.now('act_max')))}: "
         "the activation has no ceiling.",
         "signal", "Normalisation, weight decay or ReLU6 keeps them small, as 16-bit numbers need.",

@@ -33,16 +33,21 @@ def symmetric_units(e: Evidence) -> Symptom | None:
     # Units that are fed nothing all sit at their bias, and look alike whatever their weights.
     lively = (e.table("signal")[0] > 0) & ~(e.table("flat")[0] >= BLOCKED)
     fed = np.concatenate([[True], lively[1:] & lively[:-1]])[: len(lively)] & (e.sizes > 1)
-    copied = np.flatnonzero((shares[0] > 0.999) & (shares[e.latest] >= COPIED) & fed)
-    if not len(copied):
+    born = np.flatnonzero((shares[0] > 0.999) & fed)
+    if not len(born):
         return None
-    layers = e.named(copied)
-    settled = e.step >= PARTED_BY or e.recording.status != "running"
+    still = born[shares[e.latest, born] >= COPIED]
+    layers = e.named(still if len(still) else born)
+    grade: Grade = "cause"
+    if len(still):
+        grade = "fatal" if e.step >= PARTED_BY or e.recording.status != "running" else "evident"
+        what = f"are copies of each other: layer {layers[0]} has {e.sizes[still[0]]} and works as "
+        what += "one. They started with equal weights, and so get equal updates"
+    else:
+        what = "started as copies of each other. Only noise has parted them since, which is slow"
     return Symptom(
-        "symmetric_units", "fatal" if settled else "evident", layers, int(e.steps[0]),
-        f"The units of {words.layers(layers)} are copies of each other: layer {layers[0]} has "
-        f"{e.sizes[copied[0]]} and works as one. They started with equal weights, and so get "
-        "equal updates.",
+        "symmetric_units", grade, layers, int(e.steps[0]),
+        f"The units of {words.layers(layers)} {what}.",
         "units", "Draw the starting weights at random, as He and Xavier initialisation do.",
     )  # fmt: skip
 

@@ -22,6 +22,7 @@ TIE = 0.015  # scores this close count as equal, and the smaller change wins
 CONVINCING = 0.05  # of a constant guess's loss: how far above the simple fits a fix may end
 LEADERS = 2  # changes that a second round builds on
 REDESIGNS = {"activation", "norm", "residual", "width", "depth", "optimizer", "steps"}
+DEFAULTS = Experiment().settings()
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,10 @@ class Trial:
         return max(result.shortfall for result in self.results.values())
 
     @property
-    def size(self) -> tuple[int, int]:
-        return len(self.changes), len(REDESIGNS & self.changes.keys())
+    def size(self) -> tuple[int, ...]:
+        """Smaller is: fewer settings, then keeping the design, then going back to defaults."""
+        novel = sum(value != DEFAULTS.get(name) for name, value in self.changes.items())
+        return len(self.changes), len(REDESIGNS & self.changes.keys()), novel
 
 
 def try_fixes(run: Run) -> list[Fix]:
@@ -135,7 +138,7 @@ def _result(run: Run) -> Result:
     )
 
 
-def _best_first(trial: Trial) -> tuple[float, tuple[int, int], str]:
+def _best_first(trial: Trial) -> tuple[float, tuple[int, ...], str]:
     """The name settles ties, so that the order in which trials finish changes nothing."""
     return -trial.merit, trial.size, repr(trial.changes)
 
@@ -147,7 +150,7 @@ def _ranked(experiment: Experiment, done: list[Trial]) -> list[Fix]:
     best = max((trial.merit for trial in working), default=np.inf)
     tied = [trial for trial in working if trial.merit >= best - TIE]
     order = sorted(done, key=_best_first)
-    order.sort(key=lambda t: (t not in working, t not in tied, t.size if t in tied else (0, 0)))
+    order.sort(key=lambda t: (t not in working, t not in tied, t.size if t in tied else ()))
     return [_fix(experiment, trial, trial in working) for trial in order]
 
 

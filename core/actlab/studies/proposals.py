@@ -33,7 +33,7 @@ def _lower_rates(e: Experiment) -> list[Changes]:
 
 
 def _higher_rates(e: Experiment) -> list[Changes]:
-    rates = [{"lr": _round(e.lr * 10)}, *_rates(e, 1, 3)]
+    rates: list[Changes] = [{"lr": _round(e.lr * 10)}, *_rates(e, 1, 3)]
     return [rate for rate in rates if rate["lr"] > e.lr]
 
 
@@ -73,7 +73,7 @@ def _longer(e: Experiment) -> Changes:
 
 def _dying(e: Experiment) -> list[Changes]:
     folk: list[Changes] = [{"activation": "leaky_relu"}, {"activation": "elu"}]
-    gentler = [{"warmup": max(1, e.steps // 5)}, BATCH_NORM]
+    gentler: list[Changes] = [{"warmup": max(1, e.steps // 5)}, BATCH_NORM]
     return [_steady_rate(e), *_starts(e), *_wider(e), *_lower_rates(e), *folk, *gentler]
 
 
@@ -82,12 +82,12 @@ def _saturation(e: Experiment) -> list[Changes]:
 
 
 def _vanishing(e: Experiment) -> list[Changes]:
-    aids = [BATCH_NORM, {"residual": True}, ADAM, {"lr": _round(e.lr * 10)}]
+    aids: list[Changes] = [BATCH_NORM, {"residual": True}, ADAM, {"lr": _round(e.lr * 10)}]
     return [*_starts(e), *_switch("relu", "tanh"), *aids]
 
 
 def _exploding(e: Experiment) -> list[Changes]:
-    aids = [{"clip": 1.0}, {"norm": "layer"}, {"residual": False}, *_switch("tanh")]
+    aids: list[Changes] = [{"clip": 1.0}, {"norm": "layer"}, {"residual": False}, *_switch("tanh")]
     return [_steady_rate(e), *_starts(e), *_lower_rates(e), *aids]
 
 
@@ -131,8 +131,8 @@ def second_round(e: Experiment, leaders: Sequence[Changes]) -> list[Changes]:
         now = e.replace(**leader)
         seconds = [{"lr": _round(now.lr * 3)}, {"lr": _round(now.lr / 3)}, *_rates(now, 1)]
         pairs += [leader | second for second in (*seconds, _longer(now), *leaders)]
-    general = [{"normalize": True}, {"output": "auto"}, *_starts(e), *_rates(e, 1), *_wider(e)]
-    general += [ADAM, BATCH_NORM, *_switch("gelu")]
+    general: list[Changes] = [{"normalize": True}, {"output": "auto"}, *_starts(e), *_wider(e)]
+    general += [*_rates(e, 1), ADAM, BATCH_NORM, *_switch("gelu")]
     return [change for change in _usable(e, [*pairs, *general]) if len(change) <= MOST_SETTINGS]
 
 

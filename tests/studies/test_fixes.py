@@ -1,0 +1,150 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+import actlab
+from actlab import Event, Experiment
+from actlab.recording import Recording
+from actlab.scenarios import SCENARIOS
+from actlab.studies import proposals, recipes, spread
+from actlab.studies.fixes import Result, Trial, _ranked, trials
+from actlab.studies.train import train_together
+
+SMALL = Experiment(dataset="wine", depth=3, width=16, steps=80, lr=0.01)
+
+
+@pytest.fixture(autouse=True)
+def one_process(monkeypatch):
+    monkeypatch.setattr(spread, "cores", lambda: 1)
+
+
+def train(experiment):
+    return train_together([experiment], frames=5, bare=True)[0]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"lr": 3.0, "activation": "tanh", "init": "xavier"},
+        {"bias": -6.0},
+        {"normalize": False, "optimizer": "sgd", "lr": 0.05},
+        {"init": "constant", "init_scale": 0.05},
+        {"activation": "step"},
+        {"events": [Event(step=40, lr=10.0)]},
+    ],
+    ids=str,
+)
+def test_the_top_fix_undoes_the_fault_and_holds_on_a_new_seed(fault):
+    sick = SMALL.replace(**fault)
+    fixes = actlab.try_fixes(train(sick))
+    (control,) = (fix for fix in fixes if not fix.changes)
+    assert fixes[0].works and not control.works
+    assert next(iter(fault)) in fixes[0].changes
+    assert max(len(fix.changes) for fix in fixes) <= 2
+    assert train(sick.replace(**fixes[0].changes, seed=50)).history.val_score.iloc[-1] > 0.88
+
+
+def test_scores_are_those_of_ordinary_runs_and_are_kept_with_the_run(tmp_path):
+    sick = SMALL.replace(lr=3.0, seed=7)
+    run = actlab.train(sick, folder=tmp_path / "run", frames=5)
+    top, *_ = fixes = actlab.try_fixes(run)
+    alone = [train(sick.replace(**top.changes, seed=seed)) for seed in (7, 8, 9)]
+    assert top.scores == tuple(own.history.val_score.iloc[-1] for own in alone)
+    assert top.val_score == pytest.approx(sum(top.scores) / 3)
+    assert [fix.works for fix in fixes] == sorted((fix.works for fix in fixes), reverse=True)
+    assert not fixes[-1].works
+    assert actlab.load(tmp_path / "run").fixes == fixes
+
+
+def test_results_arrive_as_they_finish_and_closing_keeps_nothing():
+    run = train(SMALL.replace(lr=3.0))
+    finishing = trials(run)
+    first, second = next(finishing), next(finishing)
+    finishing.close()
+    assert 0 < len(first) < len(second)
+    assert run.fixes == []
+
+
+def test_a_healthy_run_needs_no_change():
+    top = actlab.try_fixes(train(SMALL.replace(dataset="blobs")))[0]
+    assert (top.changes, top.works, top.verdict) == ({}, True, "healthy")
+
+
+def test_several_faults_at_once():
+    sick = SMALL.replace(bias=-6.0, init_scale=0.0, lr=1e-7, activation="step", steps=40)
+    assert actlab.try_fixes(train(sick))[0].works
+
+
+def test_nothing_works_where_there_is_nothing_to_learn(tmp_path):
+    rows = [f"{x},{y}" for x in range(4) for y in (-1.5, 1.5) * 10]  # y is independent of x
+    (tmp_path / "noise.csv").write_text("\n".join(["x,y", *rows]))
+    run = train(SMALL.replace(dataset=tmp_path / "noise.csv", task="numbers", depth=1, steps=20))
+    fixes = actlab.try_fixes(run)
+    assert len(fixes) > proposals.FIRST_ROUND
+    assert not any(fix.works for fix in fixes)
+
+
+def test_a_watched_run_is_refused_at_once():
+    with pytest.raises(actlab.InputError, match="watched model"):
+        trials(actlab.Run(Recording()))
+
+
+def test_the_folk_fix_is_tried_on_large_steps():
+    experiment = SCENARIOS["large_steps"].experiment
+    tried = proposals.first_round(experiment, train(experiment.replace(steps=30)).findings)
+    assert {"activation": "leaky_relu"} in tried
+    assert {"lr": 0.01} in tried
+
+
+def test_impossible_changes_are_left_out():
+    assert {"norm": "batch"} in proposals.second_round(SMALL, [])
+    assert {"norm": "batch"} not in proposals.second_round(SMALL.replace(batch_size=1), [])
+
+
+def test_ranking_prefers_the_smallest_of_the_best_and_distrusts_a_bad_seed():
+    def trial(changes, *scores):
+        verdicts = ["healthy" if score > 0.5 else "dying_units" for score in scores]
+        results = (Result(v, s, True, 0.0) for v, s in zip(verdicts, scores, strict=True))
+        return Trial(changes, dict(enumerate(results)))
+
+    best_first = [
+        trial({"lr": 0.003}, 0.96, 0.96, 0.96),
+        trial({"norm": "batch"}, 0.965, 0.965, 0.965),
+        trial({"lr": 0.003, "bias": 0.1}, 0.97, 0.97, 0.97),
+        trial({"lr": 0.03}, 1.0, 1.0, 0.88),
+        trial({"lr": 0.1}, 1.0, 1.0, 0.3),
+        trial({}, math.nan, math.nan, math.nan),
+    ]
+    fixes = _ranked(SMALL, best_first[::-1])
+    assert [fix.changes for fix in fixes] == [own.changes for own in best_first]
+    assert [fix.works for fix in fixes] == [True] * 4 + [False] * 2
+    assert fixes[4].verdict == "dying_units"
+
+
+def test_every_proposal_has_words_and_code_that_runs():
+    odd = {"normalize": False, "output": "tanh", "loss": "mse", "bias": 1.0, "init_scale": 3.0}
+    odd |= {"clip": 5.0, "warmup": 9, "weight_decay": 0.1, "dropout": 0.3, "optimizer": "sgd"}
+    odd |= {"activation": "leaky_relu", "leak": 1.0, "init": "normal", "width": 4}
+    odd |= {"residual": True, "events": [Event(step=5, lr=1.0), Event(step=6, revive=True)]}
+    touched = set()
+    for experiment in (SMALL, SMALL.replace(**odd)):
+        proposed = [
+            change for table in proposals.PROPOSALS.values() for change in table(experiment)
+        ]
+        for changes in proposed + proposals.last_round(experiment):
+            model = nn.Sequential(nn.Linear(4, 4))
+            x = torch.rand(5, 4)
+            names = {"torch": torch, "nn": nn, "F": nn.functional, "model": model, "layer": model}
+            names |= {"x": x, "x_train": x, "x_val": x, "y_train": x, "activation": nn.ReLU()}
+            names |= {"optimizer": torch.optim.SGD(model.parameters()), "step": 1}
+            names |= {"inputs": 4, "width": 4, "outputs": 2}
+            exec(recipes.code(experiment.replace(**changes), changes), names)
+            assert recipes.label(changes)
+            touched |= changes.keys()
+            if "lr" in changes:
+                assert names["optimizer"].param_groups[0]["lr"] <= changes["lr"]
+            if changes.get("bias") == 0:
+                assert not model[0].bias.any()
+    assert touched == recipes.CODE.keys()
