@@ -77,8 +77,9 @@ def _slow(e: Evidence, learning: Learning) -> Symptom:
     recent = e.excess[e.steps >= e.step / 2]
     falling = recent[-1] < 0.98 * e.excess[e.steps <= e.step / 2][-1:]
     if e.timid:
-        reason = f"the steps are too small: the weights have moved by under {e.travel + 0.005:.0%}"
-        advice = "Raise the learning rate, and check warm-up and clipping."
+        moved = f"under {int(100 * e.travel) + 1}%"
+        reason = f"the steps are too small or too few: the weights have moved by {moved}"
+        advice = "Raise the learning rate or train for longer, and check warm-up and clipping."
     elif np.nanmax(e.now("update_ratio"), initial=0) >= flat.LARGE_STEP:
         reason, advice = "the steps are too large to settle", "Lower the learning rate."
     elif falling.any():

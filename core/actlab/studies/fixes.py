@@ -72,7 +72,7 @@ def try_fixes(run: Run) -> list[Fix]:
 
 
 def trials(run: Run) -> Generator[list[Fix], None, None]:
-    """The ranking so far, whenever a change has finished on every seed. Closing it cancels the rest.
+    """The ranking so far, whenever a change has finished on all seeds. Closing it cancels.
 
     The last ranking is kept with the run.
     """
@@ -130,11 +130,13 @@ def _result(run: Run) -> Result:
     end = run.recording.frames[-1].overall
     constant = end["constant_loss"]
     simple = min(end.get("linear_loss", constant), end.get("neighbour_loss", constant))
+    # R² is the held-out loss itself. Cross-entropy there rises with confidence, and says less.
+    loss = end["loss"] if run.recording.setup.classes else max(end["loss"], end["val_loss"])
     return Result(
         run.verdict,
         np.nan if run.status == "diverged" else end["val_score"],
         end["val_score"] > end["constant_score"] or end["val_loss"] < constant,
-        np.nan_to_num((end["loss"] - simple) / max(constant, 1e-30), nan=np.inf),
+        np.nan_to_num((loss - simple) / max(constant, 1e-30), nan=np.inf),
     )
 
 

@@ -12,7 +12,6 @@ from actlab.experiment import Experiment
 Changes = dict[str, Any]
 
 FIRST_ROUND = 9  # changes; on three seeds each, digits at 6×64 then takes a few seconds
-MOST_SETTINGS = 2
 USUAL_RATE = {"sgd": 0.05, "momentum": 0.01, "rmsprop": 0.001, "adam": 0.003, "adamw": 0.003}
 ADAM = {"optimizer": "adam", "lr": USUAL_RATE["adam"]}
 BATCH_NORM = {"norm": "batch"}
@@ -127,13 +126,14 @@ def first_round(e: Experiment, findings: Sequence[Finding]) -> list[Changes]:
 def second_round(e: Experiment, leaders: Sequence[Changes]) -> list[Changes]:
     """The changes that helped most, with a second change each, and remedies for any ailment."""
     pairs: list[Changes] = []
-    for leader in leaders:
+    mains = [dict([next(iter(leader.items()))]) for leader in leaders]  # its first setting
+    for leader, main in zip(leaders, mains, strict=True):
         now = e.replace(**leader)
         seconds = [{"lr": _round(now.lr * 3)}, {"lr": _round(now.lr / 3)}, *_rates(now, 1)]
-        pairs += [leader | second for second in (*seconds, _longer(now), *leaders)]
+        pairs += [main | second for second in (*seconds, _longer(now), *mains)]
     general: list[Changes] = [{"normalize": True}, {"output": "auto"}, *_starts(e), *_wider(e)]
     general += [*_rates(e, 1), ADAM, BATCH_NORM, *_switch("gelu")]
-    return [change for change in _usable(e, [*pairs, *general]) if len(change) <= MOST_SETTINGS]
+    return _usable(e, [*pairs, *general])
 
 
 def last_round(e: Experiment) -> list[Changes]:
