@@ -161,10 +161,10 @@ def fit(settings: Settings, seed: int = 0, around: Around | None = None) -> Trai
     x, y, x_val, y_val = rows(settings, seed)
     model = untrained(settings, seed)
     optim = optimizer(settings, model)
-    batches = _batches(len(x), settings["batch_size"])
+    order = batches(len(x), settings["batch_size"])
     with around(model, optim) if around else nullcontext():
         for step in range(1, settings["steps"] + 1):
-            batch = next(batches)
+            batch = next(order)
             error = loss(settings, model(x[batch]), y[batch])
             optim.zero_grad()
             error.backward()
@@ -226,7 +226,7 @@ def _output(settings: Settings, outputs: int) -> list[nn.Module]:
     return [] if name == "linear" else [ACTIVATIONS[name]()]
 
 
-def _batches(count: int, size: int) -> Iterator[Tensor]:
+def batches(count: int, size: int) -> Iterator[Tensor]:
     """Row numbers, reshuffled every epoch. A short last batch is dropped."""
     size = min(size, count)
     while True:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -77,10 +78,10 @@ def dashboard(
 ) -> None:
     """See what an activation does inside a network. Without a command, opens the dashboard."""
     if context.invoked_subcommand is None:
-        from streamlit.web import cli
-
         page = os.fspath(resources.folder("dashboard") / "app.py")
-        sys.exit(cli.main(["run", page, *(["--server.port", str(port)] if port else [])]))
+        options = ["--server.port", str(port)] if port else []
+        sys.argv = ["streamlit", "run", page, *options]
+        runpy.run_module("streamlit", run_name="__main__")
 
 
 @command

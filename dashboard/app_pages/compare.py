@@ -17,18 +17,17 @@ USUAL_ACTIVATIONS = "relu, sigmoid, tanh, leaky_relu, swish, step"
 
 tab = current()
 study = tab.part(Comparison)
-linked = settings.open_page(tab)
+extras = settings.open_page(tab)
 
 with st.container(horizontal=True, vertical_alignment="bottom"):
-    name = varying.setting("vary", "Compare", linked, "activation")
+    name = varying.setting(extras, "vary", "Compare", "activation")
     usual = USUAL_ACTIVATIONS if name == "activation" else axes.usual(name, 6)
-    text = varying.values("values", name, linked, usual)
-    varying.restore("seeds", linked, 1, range(1, 11))
-    seeds = st.selectbox(
-        "Seeds", range(1, 11), key="seeds", width=80, persist_state="session", disabled=name == "seed",
-        help="With several, lines are medians and bands run from least to most.",
-    )  # fmt: skip
-    fair = varying.fair(linked, disabled=name != "activation")
+    text = varying.values(extras, "values", name, usual)
+    help = "With several, lines are medians and bands run from least to most."
+    seeds = varying.choice(
+        extras, "seeds", "Seeds", range(1, 11), 1, width=80, help=help, disabled=name == "seed"
+    )
+    fair = varying.fair(extras, disabled=name != "activation")
 settings.sidebar(tab, varied=[name, "init"] if fair else [name])
 link.write(tab, vary=name, values=text, seeds=seeds, fair=fair)
 
@@ -46,9 +45,9 @@ except InputError as error:
     study.job = None
     show.problem(error)
     st.stop()
-labels = [varying.label(name, value) for value in grid.axes[name]]
+labels = [settings.label(name, value) for value in grid.axes[name]]
 run_names = [
-    varying.label(name, cell[name]) + (f", seed {cell['seed']}" if len(grid) > len(labels) else "")
+    settings.label(name, cell[name]) + (f", seed {cell['seed']}" if len(grid) > len(labels) else "")
     for cell in grid.cells()
 ]
 

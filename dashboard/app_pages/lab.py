@@ -12,19 +12,19 @@ tab = current()
 lab = tab.part(Lab)
 
 
-def choose_scenario() -> None:
-    if name := st.session_state.scenario:
-        settings.use(tab, SCENARIOS[name].experiment)
+def choose_scenario(key: str) -> None:
+    chosen = st.session_state[key]  # None if the one in hand was pressed, which starts it again
+    tab.use(SCENARIOS[chosen].experiment if chosen else tab.experiment)
     lab.start(tab.experiment)
 
 
 def on_screen() -> tuple[Run, int] | None:
     lab.poll()
-    link.write(tab, run=lab.folder and lab.folder.name)
-    return lab.run and (lab.run, lab.index if lab.current else -1)
+    link.write(tab, run=lab.name)
+    return (lab.run, lab.index if lab.current else -1) if lab.run else None
 
 
-lab.follow(settings.open_page(tab).get("run"))
+lab.follow(settings.open_page(tab).pop("run", None))
 with st.container():
     transport.take_changes(lab)
     if lab.job and lab.job.error:
@@ -32,13 +32,15 @@ with st.container():
         show.problem(lab.job.error + stale)
 
 name = next((name for name, own in SCENARIOS.items() if own.experiment == tab.experiment), None)
-st.session_state.scenario = name
+key = tab.key(f"scenario_{name}")
 st.pills(
     "Scenario",
     SCENARIOS,
     format_func=lambda name: SCENARIOS[name].title,
-    key="scenario",
+    default=name,
+    key=key,
     on_change=choose_scenario,
+    args=(key,),
     label_visibility="collapsed",
 )
 st.text(SCENARIOS[name].look_for if name else f"Your own settings: {tab.experiment.describe()}.")

@@ -4,7 +4,6 @@ from collections import Counter
 
 import streamlit as st
 
-from actlab import activations
 from actlab.charts import phase
 from actlab.charts.colours import VERDICT_COLOURS
 from actlab.diagnose import VERDICTS
@@ -20,28 +19,21 @@ MOST_CELLS = 10_000
 
 tab = current()
 study = tab.part(PhaseMap)
-linked = settings.open_page(tab)
+extras = settings.open_page(tab)
 
 with st.container(horizontal=True, vertical_alignment="bottom"):
-    across = varying.setting("across", "Across", linked, "lr")
-    across_text = varying.values("across_values", across, linked, axes.usual(across))
-    up = varying.setting("up", "Up", linked, "init_scale")
-    up_text = varying.values("up_values", up, linked, axes.usual(up))
+    across = varying.setting(extras, "across", "Across", "lr")
+    across_text = varying.values(extras, "across_values", across, axes.usual(across))
+    up = varying.setting(extras, "up", "Up", "init_scale")
+    up_text = varying.values(extras, "up_values", up, axes.usual(up))
 toolbar = st.container(horizontal=True, vertical_alignment="center")
 with toolbar:
     colouring = st.segmented_control(
         "Colour by", phase.COLOURINGS, format_func=phase.COLOURINGS.__getitem__, default="verdict",
         required=True, label_visibility="collapsed",
     )  # fmt: skip
-    st.session_state.beside = linked.get("beside") or st.session_state.get("beside")
-    beside = st.selectbox(
-        "Beside it", dict.fromkeys(filter(None, [*activations.ACTIVATIONS, st.session_state.beside])),
-        index=None, format_func=activations.label, placeholder="Add an activation", width=180,
-        key="beside", accept_new_options=True, disabled="activation" in (across, up),
-        persist_state="session", label_visibility="collapsed",
-    )  # fmt: skip
-    beside = None if "activation" in (across, up) else beside
-    fair = varying.fair(linked, disabled=not beside or "init" in (across, up))
+    beside = varying.second_activation(extras, disabled="activation" in (across, up))
+    fair = varying.fair(extras, disabled=not beside or "init" in (across, up))
 settings.sidebar(tab, varied=[across, up, *["init"] * fair])
 link.write(
     tab,
@@ -87,10 +79,10 @@ def diagrams() -> None:
     counts = Counter(row["verdict"] for row in outcomes.values())
     st.caption(f"{len(outcomes):,} of {len(grid):,} runs")
     chart = phase.chart(colouring or "verdict", varying.title(across), varying.title(up))
-    ticks = [[varying.label(name, value) for value in grid.axes[name]] for name in (across, up)]
+    ticks = [[settings.label(name, value) for value in grid.axes[name]] for name in (across, up)]
     for side, column in enumerate(st.columns(len(sides), border=True, gap="xsmall")):
         diagram = phase.Diagram(ticks[0], ticks[1], range(side, len(grid), len(sides)), outcomes)
-        heading = f"Where does {varying.label('activation', sides[side])} break?" if beside else ""
+        heading = f"Where does {settings.label('activation', sides[side])} break?" if beside else ""
         with column:
             clicked = show.panel(
                 f"map{side}", chart, diagram, selection=phase.SELECTION, title=heading

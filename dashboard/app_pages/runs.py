@@ -26,7 +26,7 @@ def import_zip() -> None:
     if upload := state[f"zip_{state.get('imports', 0)}"]:
         state.imports = state.get("imports", 0) + 1  # a new key empties the uploader
         try:
-            state.run_id = load(upload).save().name
+            library.chosen = load(upload).save().name
         except (InputError, OSError) as error:
             state.refused_zip = str(error)
 
@@ -44,22 +44,29 @@ def label(run_id: str) -> str:
 
 
 def watch_for_new_runs() -> None:
-    if home.folders() != everything:
+    """Someone who is looking at the newest run goes on to the next."""
+    if (now := home.folders()) != everything:
+        if now and everything and library.chosen == everything[0].name:
+            library.chosen = now[0].name
         st.rerun()
 
 
 everything = home.folders()
-wanted = state.get("run_id") or st.query_params.get("run")
+wanted = library.chosen or st.query_params.get("run")
 with st.sidebar:
     pages = -(-len(everything) // PAGE_SIZE)
     page = st.number_input("Page of runs", 1, pages) if pages > 1 else 1
     listed = everything[(page - 1) * PAGE_SIZE : page * PAGE_SIZE]
     folders = {f.name: f for f in everything if f in listed or f.name == wanted}
     rows = {run_id: entry(folder) for run_id, folder in folders.items()}
-    state.run_id = wanted if wanted in folders else next(iter(folders), None)
-    run_id = st.selectbox("Run", folders, format_func=label, key="run_id")
+    first = list(folders).index(wanted) if wanted in folders else 0
+    run_id = library.chosen = st.selectbox("Run", folders, first, label)
+    if run_id and run_id != list(folders)[first]:
+        st.rerun()  # the list is a new control once its starting value changes
     others = [other for other in folders if other != run_id]
-    other_id = st.selectbox("Overlay", others, None, label, placeholder="Another run")
+    other_id = st.selectbox(
+        "Overlay", others, None, label, key="overlay", placeholder="Another run"
+    )
     st.file_uploader(
         "Import a zip", type="zip", key=f"zip_{state.get('imports', 0)}", on_change=import_zip
     )
@@ -131,9 +138,7 @@ with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         if run.status == "running":
             st.caption("Following it live.")
         elif not other:
-            held = state.get("runs_frame", (None, -1))
-            index = board.scrubber(run, held[1] if held[0] == run_id else -1)
-            state.runs_frame = run_id, index
+            index = board.scrubber(run, -1, run_id)
     if run.experiment and st.button("Open in the Lab"):
         try:
             uploads.check_allowed(run.experiment.dataset)

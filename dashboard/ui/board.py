@@ -14,7 +14,7 @@ from actlab.runs.run import Run
 from ui import show
 
 FAST_SECONDS = 0.1
-# Rows below the first screen redraw less often, and out of step, so that they never all land at once.
+# Rows below the first screen redraw less often, and out of step with each other.
 SLOW_SECONDS = (1.1, 1.3, 1.7, 1.9, 2.3)
 
 Source = Callable[[], tuple[Run, int] | None]  # the run on screen and its frame, brought up to date
@@ -60,24 +60,25 @@ def the_rest(source: Source, live: Callable[[], bool]) -> None:
                 show.row(charts, view)
 
     # The findings come last: their list grows, and would push the charts about.
-    draws = [*(partial(later_row, number) for number in range(4)), findings]
+    draws: list[Callable[[], None]] = [
+        *(partial(later_row, number) for number in range(4)),
+        findings,
+    ]
     for draw, seconds in zip(draws, SLOW_SECONDS, strict=True):
         with st.container():
             show.ticking(draw, seconds, live)
 
 
-def scrubber(run: Run, index: int) -> int:
-    """A slider over the run's frames. Returns the one chosen, or -1 for the last."""
+def scrubber(run: Run, index: int, key: str) -> int:
+    """A slider over the run's frames, starting at `index`. Returns -1 for the last frame."""
     steps = run.recording.steps.tolist()
     if len(steps) < 2:
         return -1
-    key, held = "scrubber", st.session_state.get("scrubber_at")
-    if held and held[:2] == (id(run), len(steps)) and st.session_state.get(key, held[2]) != held[2]:
-        index = steps.index(st.session_state[key])
-    st.session_state[key] = steps[index]
-    st.session_state.scrubber_at = id(run), len(steps), steps[index]
-    st.select_slider("Replay a step", steps, key=key, label_visibility="collapsed")
-    return -1 if index == len(steps) - 1 else index
+    key = f"scrubber_{key}_{len(steps)}"
+    step = st.select_slider(
+        "Replay a step", steps, steps[index], key=key, label_visibility="collapsed"
+    )
+    return -1 if step == steps[-1] else steps.index(step)
 
 
 def _diagnosis(run: Run, index: int) -> Diagnosis:

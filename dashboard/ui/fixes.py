@@ -10,7 +10,7 @@ from actlab.diagnose import VERDICTS
 from actlab.runs import summary
 from actlab.runs.fix import Fix
 from actlab.runs.run import Run
-from ui import settings, show
+from ui import show
 from ui.lab import Lab
 
 LOSS = replace(comparison.chart("loss", by_layer=False), height=130)
@@ -26,7 +26,7 @@ def button(lab: Lab) -> None:
         type="primary" if ready and lab.run and lab.run.verdict != "healthy" else "secondary",
         help=help if ready else f"{help} Ready when the run has ended.",
         disabled=not ready,
-        on_click=lambda: lab.tab.start("fixes", "fixes", {"folder": str(lab.folder)}),
+        on_click=lab.try_fixes,
     )
 
 
@@ -72,7 +72,7 @@ def _trial(lab: Lab, run: Run, fix: Fix) -> None:
 
 
 def _apply(lab: Lab, run: Run, fix: Fix) -> None:
-    settings.use(lab.tab, lab.tab.experiment.replace(**fix.changes))
+    lab.tab.use(lab.tab.experiment.replace(**fix.changes))
     lab.start(lab.tab.experiment)
     lab.applied = run, fix
     st.rerun()

@@ -27,9 +27,15 @@ class Lab:
     job: Job | None = None
     run: Run | None = None  # on screen: the previous one, until the newest has something to show
     index: int = -1  # the frame on screen
+    jumps: int = 0  # how often a button has moved `index`
     speed: float = 1.0
+    rate: float = 0.0  # the latest learning rate asked for
     applied: tuple[Run, Fix] | None = None  # the run before a fix, and the fix
     steps_asked: int = 0  # the step that single steps will reach
+
+    @property
+    def name(self) -> str:
+        return self.folder.name if self.folder else ""
 
     @property
     def active(self) -> bool:
@@ -84,7 +90,7 @@ class Lab:
 
     def play(self, playing: bool) -> None:
         """A run that has ended plays again; one that was cut off goes on from where it was."""
-        self.index = -1
+        self.index, self.jumps = -1, self.jumps + 1
         if self.job and self.active:
             self.job.tell(playing=playing, abandoned=False)
         elif playing:
@@ -94,6 +100,7 @@ class Lab:
     def single_step(self) -> None:
         """One update or, when looking at the past, one frame."""
         if self.run and self.index != -1:
+            self.jumps += 1
             self.index = self.index + 1 if self.index + 2 < len(self.run.recording.frames) else -1
         elif self.job and self.active:
             self.steps_asked = self.step + 1
@@ -119,9 +126,15 @@ class Lab:
         else:
             self.start(branch if roomy else branch.replace(steps=step + MORE_STEPS), skip_to=step)
 
+    def try_fixes(self) -> None:
+        self.applied = None
+        self.tab.start("fixes", "fixes", {"folder": str(self.folder)})
+
     def _take(self, experiment: Experiment, folder: Path) -> None:
         self.tab.experiment = self.experiment = experiment
         self.folder, self.index, self.applied, self.steps_asked = folder, -1, None, 0
+        events = sorted(experiment.events, key=lambda event: event.step)
+        self.rate = [experiment.lr, *(event.lr for event in events if event.lr is not None)][-1]
 
     def _reopen(self, run_id: str) -> bool:
         """After a reload, go on with the link's run, unless another tab is steering it."""

@@ -8,6 +8,7 @@ import streamlit as st
 from actlab.diagnose import VERDICTS
 from actlab.errors import InputError
 from actlab.runs import format
+from actlab.runs.run import Run, load
 from ui.tab import Tab
 
 OPEN_RUNS = 2  # the one on screen and the one laid over it
@@ -16,6 +17,7 @@ OPEN_RUNS = 2  # the one on screen and the one laid over it
 @dataclass(eq=False)
 class Library:
     tab: Tab
+    chosen: str | None = None  # the id of the run on screen
     _open: dict[Path, Run] = field(default_factory=dict)
 
     def run(self, folder: Path) -> Run:

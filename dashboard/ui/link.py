@@ -11,7 +11,18 @@ from ui import uploads
 from ui.tab import Tab
 
 # What pages add to a link beside the experiment's own settings.
-EXTRAS = ("run", "vary", "values", "seeds", "fair", "across", "across_values", "up", "up_values", "beside")  # fmt: skip
+EXTRAS = (
+    "run",
+    "vary",
+    "values",
+    "seeds",
+    "fair",
+    "across",
+    "across_values",
+    "up",
+    "up_values",
+    "beside",
+)
 
 
 def parse(link: dict[str, str]) -> Experiment:
@@ -30,21 +41,18 @@ def parse(link: dict[str, str]) -> Experiment:
 
 
 def read(tab: Tab) -> dict[str, str]:
-    """If the address is new to this tab, take its experiment, and return its extras."""
-    link = st.query_params.to_dict()
-    if not link or link == tab.link:
-        return {}
-    tab.link = link
-    try:
-        tab.experiment = parse(link)
-    except InputError as error:
-        tab.refused_link = f"This link was not used. {error}"
-        return {}
-    return {name: text for name, text in link.items() if name in EXTRAS}
+    """Take the link that opened this tab, once: later reruns may carry an address that is stale."""
+    if tab.extras is None:
+        link = st.query_params.to_dict()
+        try:
+            tab.experiment = parse(link)
+        except InputError as error:
+            tab.refused_link, link = f"This link was not used. {error}", {}
+        tab.extras = {name: text for name, text in link.items() if name in EXTRAS}
+    return tab.extras
 
 
 def write(tab: Tab, **extras: object) -> None:
     link = tab.experiment.without_folders().to_text() | {k: str(v) for k, v in extras.items() if v}
     if link != st.query_params.to_dict():
-        tab.link = link
         st.query_params.from_dict(link)

@@ -1,6 +1,7 @@
 """The sidebar's controls: one for each setting of the experiment."""
 
 from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,50 +28,47 @@ MORE = {
     "Training": ("optimizer", "steps", "batch_size", "warmup", "clip", "weight_decay"),
     "Task": ("output", "loss", "seed", "device", "normalize"),
 }
+HELP = {
+    "activation": "What each unit applies to its sum. Pick one, or type a formula of x, such as "
+    "`x * sigmoid(1.702 * x)`, or names with commas, one per layer.",
+    "dataset": "  \n".join(f"**{name}**: {data.description}" for name, data in BUILT_IN.items()),
+}
 AS_TEXT = ("activation", "width", "device")
 CONTROLLED = (*IN_VIEW, *(name for names in MORE.values() for name in names))
 
 
 def open_page(tab: Tab) -> dict[str, str]:
-    """Bring the tab's experiment up to date with its link and its controls. Returns the extras of
-    a link that has just been opened."""
+    """Bring the tab's experiment up to date with its link and its controls. Returns the extras."""
     show.styles()
     extras = link.read(tab)
-    held = {
-        name: st.session_state[_key(name)] for name in tab.shown if _key(name) in st.session_state
+    text = tab.experiment.to_text()
+    tab.shown = tab.shown or {
+        name: text[name] if name in AS_TEXT else getattr(tab.experiment, name)
+        for name in CONTROLLED
     }
     # Comparing with what was last shown, and not a callback, so that no rerun can miss a change.
-    changes = {name: value for name, value in held.items() if value != tab.shown[name]}
-    refused = None
-    if changes:
+    held = {
+        name: st.session_state.get(tab.key(f"set_{name}"), tab.shown[name]) for name in CONTROLLED
+    }
+    refused = tab.refused_link
+    if changes := {name: value for name, value in held.items() if value != tab.shown[name]}:
         try:
-            tab.experiment = _changed(tab.experiment, changes)
-            tab.refused_link = None
+            tab.experiment, tab.shown = _changed(tab.experiment, changes), held
+            refused = tab.refused_link = None
         except InputError as error:
             refused = f"Not applied. {error}"
-    wanted = _values(tab.experiment)
-    for name, value in wanted.items():
-        if not (refused and name in changes) and (name not in held or held[name] != value):
-            st.session_state[_key(name)] = value
-    tab.shown = wanted
-    if refused := refused or tab.refused_link:
+    if refused:
         show.problem(refused)
     else:
         st.empty()  # keeps everything below in its place
     return extras
 
 
-def use(tab: Tab, experiment: Experiment) -> None:
-    """Put another experiment on the controls."""
-    tab.experiment, tab.shown = experiment, {}
-    tab.refused_link = None
-
-
 def sidebar(tab: Tab, varied: Collection[str] = ()) -> None:
     """Settings that the page varies itself are greyed out."""
     with st.sidebar:
         for name in IN_VIEW:
-            _control(name, name in varied)
+            _control(tab, name, name in varied)
         with st.container(horizontal=True, gap="xsmall"):
             with st.popover("More settings", width="stretch"):
                 columns = st.container(width=560).columns(len(MORE))
@@ -78,17 +76,8 @@ def sidebar(tab: Tab, varied: Collection[str] = ()) -> None:
                     with column:
                         st.caption(heading)
                         for name in names:
-                            _control(name, name in varied)
-            uploads.button(tab, lambda experiment: use(tab, experiment))
-
-
-def _key(name: str) -> str:
-    return f"set_{name}"
-
-
-def _values(experiment: Experiment) -> dict[str, Any]:
-    text = experiment.to_text()
-    return {n: text[n] if n in AS_TEXT else getattr(experiment, n) for n in CONTROLLED}
+                            _control(tab, name, name in varied)
+            uploads.button(tab)
 
 
 def _changed(experiment: Experiment, changes: dict[str, Any]) -> Experiment:
@@ -100,34 +89,33 @@ def _changed(experiment: Experiment, changes: dict[str, Any]) -> Experiment:
     return experiment.replace(**parsed, events=())
 
 
-def _control(name: str, disabled: bool) -> None:
-    field, value = Experiment.model_fields[name], st.session_state[_key(name)]
-    title = field.title or name
-    common: dict[str, Any] = {"key": _key(name), "help": field.description, "disabled": disabled}
+def _control(tab: Tab, name: str, disabled: bool) -> None:
+    field, value = Experiment.model_fields[name], tab.shown[name]
+    title, help = field.title or name, HELP.get(name, field.description)
+    common: dict[str, Any] = {"key": tab.key(f"set_{name}"), "help": help, "disabled": disabled}
     if name in STOPS:
-        stops = sorted({*map(float, STOPS[name]), value})
-        st.select_slider(title, stops, format_func=show_value, **common)
-    elif name == "activation":
-        common["help"] = "What each unit applies to its sum. Pick one, or type a formula of x, such as `x * sigmoid(1.702 * x)`, or names with commas, one per layer."  # fmt: skip
-        options = dict.fromkeys([*choices(name), value])
-        st.selectbox(
-            title, options, format_func=activations.label, accept_new_options=True, **common
+        st.select_slider(
+            title, sorted({*map(float, STOPS[name]), value}), value, show_value, **common
         )
-    elif name == "init":
-        st.selectbox(title, choices(name), format_func=lambda n: INITIALISERS[n].label, **common)
-    elif name == "dataset":
-        common["help"] = "  \n".join(f"**{n}**: {data.description}" for n, data in BUILT_IN.items())
-        options = dict.fromkeys([*BUILT_IN, value])
-        st.selectbox(title, options, format_func=lambda n: Path(n).name, **common)
-    elif choices(name):
-        st.selectbox(title, choices(name), **common)
+    elif named := BUILT_IN if name == "dataset" else choices(name):
+        options = list(dict.fromkeys([*named, value]))
+        common["accept_new_options"] = name == "activation"
+        st.selectbox(title, options, options.index(value), partial(label, name), **common)
     elif name in AS_TEXT:
-        st.text_input(title, **common)
-    elif isinstance(field.default, bool):
-        st.toggle(title, **common)
-    elif isinstance(field.default, int):
-        st.number_input(title, step=100 if name == "steps" else 1, **common)
+        st.text_input(title, value, **common)
+    elif isinstance(value, bool):
+        st.toggle(title, value, **common)
+    elif isinstance(value, int):
+        st.number_input(title, value=value, step=100 if name == "steps" else 1, **common)
     else:
-        st.number_input(
-            title, step=0.1 if name in ("dropout", "clip") else 0.01, format="%g", **common
-        )
+        step = 0.1 if name in ("dropout", "clip") else 0.01
+        st.number_input(title, value=value, step=step, format="%g", **common)
+
+
+def label(name: str, value: Any) -> str:
+    """A setting's value as the pages show it."""
+    if name == "activation" and isinstance(value, str):
+        return activations.label(value)
+    if name == "init" and value in INITIALISERS:
+        return INITIALISERS[value].label
+    return Path(value).name if name == "dataset" else show_value(value)

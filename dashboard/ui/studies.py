@@ -11,7 +11,7 @@ from actlab.recording import Recording, Setup
 from actlab.runs import format
 from actlab.runs.run import Run
 from actlab.studies.grid import Grid
-from ui import settings, uploads
+from ui import uploads
 from ui.tab import Tab
 from ui.worker import Job
 
@@ -83,5 +83,5 @@ class PhaseMap(_Study):
 
 
 def open_in_lab(tab: Tab, experiment: Experiment) -> None:
-    settings.use(tab, experiment)
+    tab.use(experiment)
     st.switch_page("app_pages/lab.py")

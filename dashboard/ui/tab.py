@@ -17,12 +17,23 @@ T = TypeVar("T")
 class Tab:
     experiment: Experiment = field(default_factory=Experiment)
     jobs: dict[str, Job] = field(default_factory=dict)  # one to a slot; the newest wins
-    link: dict[str, str] = field(default_factory=dict)  # as last written or read
+    extras: dict[str, str] | None = None  # the pages' own choices; None until the link is read
     shown: dict[str, Any] = field(default_factory=dict)  # the controls' values, as last seen
+    edition: int = 0
     refused_link: str | None = None  # why the link that it was opened with could not be used
     parts: dict[Any, Any] = field(default_factory=dict)
     # An interrupted rerun can still be at work when the next begins.
     lock: threading.RLock = field(default_factory=threading.RLock)
+
+    def key(self, name: str) -> str:
+        """A control's key. Controls are given new values by getting new keys: writing to session
+        state is lost when a rerun is interrupted, and the browser then reports a stale value."""
+        return f"{name}_{self.edition}"
+
+    def use(self, experiment: Experiment) -> None:
+        """Put another experiment on the controls."""
+        self.experiment, self.shown, self.refused_link = experiment, {}, None
+        self.edition += 1
 
     def part(self, make: Callable[["Tab"], T]) -> T:
         """A page's own state, made on first use."""

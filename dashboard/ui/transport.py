@@ -25,7 +25,7 @@ def player(lab: Lab) -> None:
     lab.set_speed(SPEEDS[speed or "1×"])
     with st.container(height=54, border=False, vertical_alignment="center", key="timeline"):
         if lab.run and lab.current and not lab.moving():
-            lab.index = board.scrubber(lab.run, lab.index)
+            lab.index = board.scrubber(lab.run, lab.index, f"{lab.name}_{lab.jumps}")
         elif lab.playing:
             st.caption("Pause to replay any step.")
 
@@ -33,12 +33,10 @@ def player(lab: Lab) -> None:
 def take_changes(lab: Lab) -> None:
     """Act on the mid-run controls, before anything is drawn."""
     state = st.session_state
-    rate, seen = state.get("mid_rate"), state.get("mid_rate_seen")
     try:
-        if seen and seen[0] is lab.folder and rate not in (None, seen[1]):
-            state.mid_rate_seen = None
+        if (rate := state.get(_rate_key(lab), lab.rate)) != lab.rate:
             lab.intervene(lr=rate)
-            state.mid_rate_asked = lab.folder, rate
+            lab.rate = rate
         if state.get("revive"):
             every = state.get("revive_every") or 0
             repeating = any(event.revive_every for event in lab.tab.experiment.events)
@@ -47,21 +45,18 @@ def take_changes(lab: Lab) -> None:
         show.problem(error)
 
 
+def _rate_key(lab: Lab) -> str:
+    return f"mid_rate_{lab.name}"
+
+
 def mid_run(lab: Lab) -> None:
-    state, experiment = st.session_state, lab.tab.experiment
-    events = sorted(experiment.events, key=lambda event: event.step)
-    rates = [event.lr for event in events if event.lr is not None and event.step <= lab.step]
-    rate = [experiment.lr, *rates][-1]
-    folder, asked = state.get("mid_rate_asked", (None, rate))
-    if folder is lab.folder and lab.index == -1:  # the run may not have recorded it yet
-        rate = asked
-    state.mid_rate, state.mid_rate_seen = rate, (lab.folder, rate)
     with st.sidebar.container(border=True, gap="xsmall"):
         st.select_slider(
             "Change the rate in mid-run",
-            sorted({*RATES, rate}),
+            sorted({*RATES, lab.rate}),
+            lab.rate,
             format_func=show_value,
-            key="mid_rate",
+            key=_rate_key(lab),
             help=f"Takes effect at the step on screen, without starting again. {MID_RUN}",
         )
         with st.container(horizontal=True, vertical_alignment="bottom", gap="xsmall", wrap=False):

@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,6 @@ import streamlit as st
 
 from actlab import data
 from actlab.errors import InputError
-from actlab.experiment import Experiment
 from actlab.runs import home, summary
 from actlab.runs.folder import read_header, write_whole
 from ui import show
@@ -34,11 +33,11 @@ def check_allowed(dataset: str) -> None:
         )
 
 
-def button(tab: Tab, use: Callable[[Experiment], None]) -> None:
+def button(tab: Tab) -> None:
     if st.button("Your own data", width="stretch"):
         st.session_state.uploading = True
     if st.session_state.get("uploading"):
-        _dialog(tab, use)
+        _dialog(tab)
 
 
 def _close() -> None:
@@ -46,7 +45,7 @@ def _close() -> None:
 
 
 @st.dialog("Your own data", width="large", on_dismiss=_close)
-def _dialog(tab: Tab, use: Callable[[Experiment], None]) -> None:
+def _dialog(tab: Tab) -> None:
     files = st.file_uploader(
         "One CSV, text, Parquet or NPZ file, or the IDX files of an MNIST-style set. "
         "It stays on this computer.",
@@ -67,7 +66,7 @@ def _dialog(tab: Tab, use: Callable[[Experiment], None]) -> None:
     show.part("notice", " ".join([summary.reading(preview), *preview.notes]), "note")
     if st.button("Train on it", type="primary"):
         changes = {"dataset": path, "target": target, "task": task, "loss": "auto", "events": ()}
-        use(tab.experiment.replace(**changes))
+        tab.use(tab.experiment.replace(**changes))
         _close()
         st.rerun()
     for table in (preview.columns.head(SHOWN_COLUMNS), preview.head.iloc[:, :SHOWN_COLUMNS]):
@@ -77,7 +76,7 @@ def _dialog(tab: Tab, use: Callable[[Experiment], None]) -> None:
 
 @st.cache_resource(scope="session", max_entries=1, show_spinner="Reading…")
 def _stored(ids: tuple[str, ...], _files: Sequence[Any]) -> Path:
-    """Under a name made from the content, so that runs can find it again and none is overwritten."""
+    """Under a name made from the content: runs can find it again, and none is overwritten."""
     _prune()
     digest = hashlib.sha256()
     for file in _files:

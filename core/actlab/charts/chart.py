@@ -1,7 +1,7 @@
 """What a chart is: a constant spec on named data, and the tables that fill it.
 
 A live page redraws ten times a second. Building Altair objects is far too slow for that, and any
-change of spec rebuilds the chart and drops clicks. So all that changes, even an axis's range, is data.
+change of spec rebuilds the chart and drops clicks. So whatever changes is data, even an axis.
 """
 
 import base64
@@ -86,13 +86,18 @@ def extent(table: str, **channels: Any) -> alt.Chart:
 
 def message(table: str = "message") -> alt.Chart:
     """Says why there is nothing to draw."""
-    middle = {"x": alt.ExprRef("width / 2"), "y": alt.ExprRef("height / 2")}
+    middle: dict[str, Any] = {"x": alt.ExprRef("width / 2"), "y": alt.ExprRef("height / 2")}
     return on(table).mark_text(color=INK, fontSize=12, **middle).encode(text="text:N")
 
 
 def picture(*, smooth: bool) -> alt.Chart:
     """Fills the plot with the table IMAGE. A page may add earlier rows, which stop it blinking."""
-    box = {"x": 0, "y": 0, "width": alt.ExprRef("width"), "height": alt.ExprRef("height")}
+    box: dict[str, Any] = {
+        "x": 0,
+        "y": 0,
+        "width": alt.ExprRef("width"),
+        "height": alt.ExprRef("height"),
+    }
     return (
         on(IMAGE)
         .mark_image(aspect=False, smooth=smooth, align="left", baseline="top", aria=False, **box)

@@ -1,4 +1,4 @@
-"""Several runs on shared axes. Runs under one label give a median, and a band from least to most."""
+"""Several runs on shared axes. Runs under one label give a median and a band, least to most."""
 
 import warnings
 from collections.abc import Mapping, Sequence

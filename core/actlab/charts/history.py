@@ -101,7 +101,10 @@ def _lines_chart(log: bool) -> Any:
 
 def _map_chart(log: bool) -> Any:
     legend = alt.Legend(title=None, offset=4, gradientThickness=8, gradientLength=110, tickCount=4)
-    legend.update(**({"labelExpr": POWER_LABEL, "tickMinStep": 1} if log else {"format": "%"}))
+    if log:
+        legend.labelExpr, legend.tickMinStep = POWER_LABEL, 1
+    else:
+        legend.format = "%"
     scale = alt.Scale(scheme="viridis") if log else alt.Scale(scheme="yelloworangered")
     colour = alt.Color("y:Q", scale=scale, legend=legend)
     y = alt.Y("layer:O", axis=alt.Axis(labelOverlap="parity", labelSeparation=3, ticks=False))

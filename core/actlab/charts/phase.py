@@ -43,7 +43,7 @@ def _colour(colouring: str) -> alt.Color:
 
 
 def _chart(colouring: str, across: str, up: str) -> Any:
-    padding = {"paddingInner": 0.05}
+    padding: dict[str, Any] = {"paddingInner": 0.05}
     axis = alt.Axis(ticks=False, labelOverlap="parity", labelSeparation=4)
     x = alt.X("across:O", title=across, sort=None, axis=axis.copy(), scale=alt.Scale(**padding))
     x["axis"].labelAngle = -40

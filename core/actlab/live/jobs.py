@@ -10,10 +10,12 @@ from typing import Any
 
 from actlab.engine import schedule
 from actlab.experiment import Event, Experiment
+from actlab.guide.claims import CLAIMS
+from actlab.guide.portraits import portraits
 from actlab.live.controls import Controls
 from actlab.runs import format, home
 from actlab.runs.run import load
-from actlab.studies import sweep
+from actlab.studies import fixes, sweep
 from actlab.studies.grid import MAX_CELLS, Grid
 from actlab.studies.spread import chunks
 from actlab.studies.train import Session
@@ -61,7 +63,7 @@ def _play(controls: Controls, session: Session, skip_to: int) -> Updates:
         elif "steps" in order:
             session.advance(steps=order["steps"], frame=True)
         elif not controls.cancelled:
-            # A long run keeps the screen moving with extra frames, ever rarer, so memory stays flat.
+            # Extra frames keep the screen moving; they grow rarer, so that memory stays flat.
             session.advance(seconds=min(max(0.25, worked / 100), 5), frame=True)
         worked += time.monotonic() - began
 
@@ -100,11 +102,17 @@ def phase_map(controls: Controls, experiment: Settings, axes: Settings, own_init
 
 
 def try_fixes(controls: Controls, folder: str) -> Updates:
-    from actlab.studies import fixes
-
     with closing(fixes.trials(load(folder))) as trials:
         for ranked in trials:
             yield [fix.model_dump() for fix in ranked]
+
+
+def guide_claim(controls: Controls, name: str) -> Updates:
+    yield CLAIMS[name].run().model_dump()
+
+
+def guide_portraits(controls: Controls, names: list[str]) -> Updates:
+    yield {name: portrait.model_dump() for name, portrait in portraits(names).items()}
 
 
 JOBS: dict[str, Callable[..., Updates]] = {
@@ -112,4 +120,6 @@ JOBS: dict[str, Callable[..., Updates]] = {
     "compare": compare,
     "map": phase_map,
     "fixes": try_fixes,
+    "claim": guide_claim,
+    "portraits": guide_portraits,
 }

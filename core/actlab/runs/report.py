@@ -21,19 +21,25 @@ T = TypeVar("T")
 
 ROW_WIDTH = 1080
 LINE = "#858c9740"
-THEME = {
+THEME: dict[str, Any] = {
     "font": "Helvetica, Arial, sans-serif",
     "background": "transparent",
     "view": {"stroke": None},
-    "axis": {"gridColor": LINE, "domainColor": LINE, "tickColor": LINE, "titleFontWeight": 400}
-    | {"labelColor": colours.INK, "titleColor": colours.INK},
-    "legend": {"labelColor": colours.INK},
+    "axis": {
+        "gridColor": LINE,
+        "domainColor": LINE,
+        "tickColor": LINE,
+        "titleFontWeight": 400,
+        "labelColor": colours.INK,
+        "titleColor": colours.INK,
+    },
+    "legend": {"labelColor": colours.INK, "titleColor": colours.INK, "titleFontWeight": 400},
 }
 _serial = itertools.count()
 
 
 def svg(chart: Chart[T], subject: T, width: int) -> Markup:
-    spec = chart.whole(subject) | {
+    spec: dict[str, Any] = chart.whole(subject) | {
         "width": width,
         "autosize": {"type": "fit", "contains": "padding"},
     }

@@ -65,7 +65,8 @@ def progress(run: Run, index: int = -1) -> str:
 def reading(preview: Preview) -> str:
     """What was read from a user's file, in a sentence."""
     kind = f"{len(preview.classes):,} classes" if preview.classes else "a number"
-    return f"Read {preview.rows:,} rows of {preview.inputs:,} inputs, to predict {preview.target} ({kind})."
+    size = f"{preview.rows:,} rows of {preview.inputs:,} inputs"
+    return f"Read {size}, to predict {preview.target} ({kind})."
 
 
 def layers(run: Run) -> Table:

@@ -72,7 +72,7 @@ def _range(name: str, low: float, high: float, count: int) -> list[Any]:
     exact = space(low, high, count)
     if name in WHOLE:
         return list(dict.fromkeys(round(value) for value in exact))
-    for digits in range(3, 17):  # as few as keep the values apart
+    for digits in range(2, 17):  # as few as keep the values apart
         inner = [float(f"{round(value, 15):.{digits}g}") for value in exact[1:-1]]
         values = list(dict.fromkeys([low, *inner, high][:count]))
         if len(values) == count:

@@ -1,0 +1,133 @@
+import json
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import torch
+from playwright.sync_api import expect
+
+import actlab
+from benchmarks.driver import canvas, control, nudge
+
+SMALL = {"dataset": "circles", "depth": 3, "width": 16, "lr": 0.01}
+
+
+def test_watch_relus_die_and_export_the_numbers(visit, tmp_path):
+    tab = visit()
+    chart = canvas(tab.page, "sparsity")
+    first = chart.evaluate("canvas => canvas.toDataURL()")
+    tab.page.wait_for_function(
+        "([canvas, first]) => canvas.toDataURL() !== first", arg=[chart.element_handle(), first]
+    )
+    for name in ("sparsity", "dead", "gradient", "units"):
+        expect(canvas(tab.page, name)).to_be_in_viewport(ratio=1)
+    tab.says("Healthy")
+
+    nudge(tab.page, "set_lr", 4)
+    tab.awaits_link("lr", "0.1")
+    tab.finish()
+    tab.says("Dying units")
+
+    tab.button("Export").click()
+    table = pd.read_csv(tab.download("Layer table"))
+    run = actlab.load(shutil.copy(tab.download("Everything"), tmp_path / "run.zip"))
+    x, dead = run.data()[0], []
+    with torch.no_grad():
+        for block in run.model()[:-1]:
+            x = block(x)
+            dead.append((x == 0).all(0).float().mean().item())
+    assert np.mean(dead) > 0.5
+    assert table[table.step == 500].dead.tolist() == dead
+    assert json.loads(tab.download("Results").read_text())["verdict"] == "dying_units"
+    assert "Dying units" in tab.download("Report").read_text()
+
+
+def test_pause_step_scrub_reload_and_inspect_a_unit(visit):
+    tab = visit(**SMALL, steps=2000)
+    tab.says("Step")
+    tab.button("Pause").click()
+    expect(control(tab.page, "scrubber")).to_be_visible()
+    tab.page.wait_for_timeout(500)
+    step = tab.run().recording.frames[-1].step
+    tab.button("Step").click()
+    tab.says(f"Step {step + 1} of")
+
+    run_id = tab.link["run"]
+    tab.page.reload()
+    tab.says(f"Step {step + 1} of")
+    assert tab.link["run"] == run_id
+
+    tab.click_chart("units", 0.97, 0.7)
+    expect(tab.page.get_by_text("Layer 3, unit 15")).to_be_visible()
+    expect(canvas(tab.page, "response")).to_be_visible()
+    control(tab.page, "scrubber").get_by_role("slider").press("Home")
+    tab.says("Step 0 of")
+
+
+def test_kill_a_healthy_network_in_mid_run_then_revive_it(visit):
+    tab = visit(steps=3000)
+    tab.says("Healthy")
+    before = tab.link["run"]
+    control(tab.page, "mid_rate").get_by_role("slider").press("End")
+    tab.page.wait_for_url(re.compile("events=%5B%7B"))
+    tab.finish()
+    expect(tab.verdict).not_to_contain_text("Healthy")
+    assert tab.link["run"] == before
+    killed = tab.run()
+    assert [mark.label for mark in killed.recording.setup.marks] == ["rate 10"]
+    link = {name: text for name, text in tab.link.items() if name != "run"}
+    replayed = actlab.train(actlab.Experiment.from_text(link), frames=2)
+    assert all(np.array_equal(replayed.weights[name], own) for name, own in killed.weights.items())
+
+    tab.button("Revive dead units").click()
+    tab.says("Step 3,250 of 3,250")
+    stuck = tab.run().layers.groupby("step").stuck.mean()
+    assert stuck[3001] < stuck[3000]
+
+
+def test_fixes_are_tried_and_applied(visit):
+    tab = visit(dataset="wine", depth=3, width=16, bias=-5, steps=200)
+    tab.finish()
+    tab.says("Dying units")
+    tab.button("Try fixes").click()
+    expect(tab.page.get_by_text("Best first.")).to_be_visible()
+    tab.button("Apply").first.click()
+    expect(tab.page.get_by_text("Before: Dying units")).to_be_visible()
+    expect(tab.page.get_by_text("After: Healthy")).to_be_visible()
+
+
+def test_a_scenario_is_one_click(visit):
+    tab = visit()
+    tab.page.get_by_text("Vanishing sigmoid").click()
+    tab.awaits_link("activation", "sigmoid")
+    tab.finish()
+    tab.says("Vanishing gradients")
+
+
+def test_bad_links_name_the_field_and_read_no_file(visit, tmp_path):
+    private = tmp_path / "private.csv"
+    private.write_text("a,b\n" + "1,2\n3,4\n" * 20)
+    tab = visit(lr="![x](http://127.0.0.1:1/y)")
+    expect(tab.alert).to_contain_text("lr: should be a valid number")
+    tab.page.goto(f"{tab.server.url}?dataset={private}")
+    expect(tab.alert).to_contain_text("a link cannot open a file")
+    tab.page.goto(f"{tab.server.url}?depth=200&width=8192")
+    expect(tab.alert).to_contain_text("GB of memory")
+
+
+def test_own_data_is_previewed_and_trained_on(visit, tmp_path):
+    x = np.random.default_rng(0).normal(size=(120, 2)).round(2)
+    rows = [f"{a};{b};{'</script>' if a > 0 else '=1+1'}".replace(".", ",") for a, b in x]
+    (tmp_path / "mine.csv").write_text("\n".join(["a.b;![x](y);kind", *rows]))
+    tab = visit(**SMALL, steps=100)
+    tab.button("Your own data").click()
+    tab.page.locator("input[type=file]").set_input_files(tmp_path / "mine.csv")
+    expect(tab.page.get_by_text("Read 120 rows of 2 inputs, to predict kind")).to_be_visible()
+    expect(tab.page.get_by_role("cell", name="![x](y)").first).to_be_visible()
+    tab.button("Train on it").click()
+    tab.awaits_link("dataset", "mine.csv")
+    tab.finish()
+    tab.page.reload()
+    tab.says("Step 100 of 100")
+    assert sorted(tab.run().recording.setup.classes) == ["</script>", "=1+1"]

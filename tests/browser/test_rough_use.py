@@ -1,0 +1,55 @@
+import random
+
+import psutil
+from playwright.sync_api import expect
+
+from benchmarks import driver
+
+SMALL = {"dataset": "wine", "depth": 2, "width": 8, "steps": 40}
+
+
+def test_five_tabs_and_fifty_changes_mix_nothing_up(visit):
+    tabs = [visit(**SMALL, seed=seed) for seed in range(5)]
+    for tab in tabs:
+        tab.says("Step")
+    moves = random.Random(0)
+    for _ in range(50):
+        driver.nudge(moves.choice(tabs).page, "set_bias", moves.choice([-1, 1]))
+    tabs.pop().page.close()
+    for seed, tab in enumerate(tabs):
+        shown = driver.control(tab.page, "set_bias").get_by_test_id("stSliderThumbValue")
+        bias = float(shown.inner_text())
+        tab.awaits_link("bias", str(bias))
+        tab.says("Step 40 of 40")
+        experiment = tab.run().experiment
+        assert (experiment.seed, experiment.bias) == (seed, bias)
+        expect(tab.alert).to_have_count(0)
+
+
+def test_a_huge_network_holds_nobody_up_and_a_killed_worker_is_replaced(visit, server):
+    huge = visit(depth=8, width=1024, steps=100_000)
+    huge.says("Step")
+    visit(**SMALL).says("Step 40 of 40")
+    assert huge.run().status == "running"
+
+    (worker,) = server.process.children()
+    worker.kill()
+    expect(huge.alert).to_contain_text("a new process has taken its place")
+    assert huge.run().status == "stopped"
+    huge.page.get_by_text("Step function").click()
+    huge.says("No gradient")
+
+
+def test_it_listens_on_loopback_only_and_leaves_no_process(browser, tmp_path):
+    with driver.serving(tmp_path) as server:
+        page = driver.new_page(browser)
+        page.goto(server.url + "map?dataset=moons&depth=2&width=8&steps=3000")
+        expect(page.get_by_text("of 256 runs")).to_be_visible()
+        while len(server.family()) < 3 <= psutil.cpu_count() + 1:  # until the sweep has a helper
+            page.wait_for_timeout(100)
+        family = server.family()
+        sockets = [own for process in family for own in process.net_connections("inet")]
+        assert {own.laddr.ip for own in sockets} == {"127.0.0.1"}
+    page.close()
+    _, alive = psutil.wait_procs(family[1:], timeout=30)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,92 @@
+import html
+import re
+from dataclasses import replace
+
+import altair as alt
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import actlab
+from actlab.charts import board, comparison, layers, phase, units
+from actlab.charts.chart import thinned
+from actlab.charts.view import View
+from actlab.diagnose.findings import Chart as LinkedChart
+from actlab.recording import Recording
+from actlab.runs import report
+
+RUNS = {
+    "2-D": {"dataset": "moons", "events": [{"step": 5, "lr": 0.1}]},
+    "one unit": {"dataset": "sine", "depth": 1, "width": 1},
+    "deep": {"dataset": "wine", "depth": 40, "width": 40},
+    "diverged": {"dataset": "circles", "optimizer": "sgd", "lr": 1000},
+    "no steps": {"dataset": "wine", "steps": 0, "activation": ["tanh", "step"], "depth": 2},
+}
+
+
+def train(**settings):
+    return actlab.train(actlab.Experiment(**{"steps": 20, "width": 8} | settings), frames=6)
+
+
+def test_every_spec_is_valid_vega_lite():
+    charts = [units.UNIT_MAP, units.UNIT_HISTORY, units.UNIT_RESPONSE, *board.FIRST_ROW.values()]
+    for name in ("2-D", "one unit", "deep"):
+        rows = board.later_rows(View(train(**RUNS[name]).recording))
+        charts += [chart for row in rows for chart in row.values()]
+    charts += [comparison.chart(m, by_layer=b) for m in ("stuck", "pre_grad_rms") for b in (0, 1)]
+    charts += [phase.chart(colouring, "a", "b") for colouring in phase.COLOURINGS]
+    for chart in dict.fromkeys(charts):
+        assert alt.TopLevelSpec.validate(chart.spec()) is None
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_report_draws_every_chart_and_loads_nothing(name):
+    page = report.page(train(**RUNS[name]))
+    assert page.count("<svg") == page.count('class="al-title"') >= 13
+    assert "<script" not in page
+    assert not re.search(r'(src|href)="(?!#|data:)', page)
+    assert all(f'id="chart-{linked}"' in page for linked in LinkedChart.__args__)
+
+
+def test_bars_and_map_show_the_recorded_numbers():
+    run = train(lr=0.3)
+    view, last = View(run.recording), run.layers.query("step == 20")
+    assert layers.SPARSITY.tables(view)["bars"]["share"].to_pylist() == last.sparsity.tolist()
+    lost = layers.DEAD.tables(view)["bars"].to_pandas().query("state == 'dead'")
+    assert lost.share.tolist() == last.dead.tolist()
+    assert last.dead.max() > 0
+    cells = units.UNIT_MAP.tables(view)["cells"]
+    assert cells["state"].to_pylist() == run.units.query("step == 20").state.tolist()
+
+
+def test_seeds_give_a_median_and_a_band():
+    runs = [train(seed=seed) for seed in range(3)]
+    chart = comparison.chart("sparsity", by_layer=True)
+    series = chart.tables({"a": [run.recording for run in runs]})["series"]
+    ordered = np.sort([run.layers.sparsity.tail(6) for run in runs], axis=0)
+    assert [series[name].to_pylist() for name in ("low", "middle", "high")] == ordered.tolist()
+
+
+@pytest.mark.parametrize("text", ["</script><img src=x>", "![x](y)", "=1+1", "a.b", '"&'])
+def test_names_stay_text_in_reports_and_notebooks(text):
+    run = train(depth=1, bias=-5)
+    setup = run.recording.setup
+    named = (setup.layers[0].model_copy(update={"name": text, "activation": text}),)
+    recording = replace(run.recording, setup=setup.model_copy(update={"layers": named}))
+    run = actlab.Run(recording, name=text)
+    for page in (report.page(run), report.comparison_page(text, {text: [run]})):
+        assert "<img" not in page
+        assert html.unescape(re.search("<h1>(.*)</h1>", page)[1]) == text
+    assert "<h1>" not in run._repr_html_()
+
+
+def test_a_run_without_frames_still_has_a_report():
+    assert "No frame yet" in report.page(actlab.Run(Recording()))
+
+
+@given(st.integers(1, 5000), st.integers(3, 200))
+def test_thinning_keeps_the_ends_and_the_limit(count, most):
+    kept = thinned(count, most)
+    assert (kept[0], kept[-1]) == (0, count - 1)
+    assert len(kept) <= most

@@ -1,0 +1,59 @@
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import actlab
+from actlab.data import BUILT_IN
+from actlab.runs import home as shelves
+from actlab.studies.axes import NAMED, RANGES, parse_values, usual
+from actlab.studies.grid import Grid
+from ui import link
+
+NAMES = st.sampled_from([*actlab.Experiment.model_fields, *link.EXTRAS])
+TEXTS = st.text(max_size=20) | st.text("0123456789.,/[]e-", max_size=12)
+
+
+@given(st.dictionaries(NAMES | TEXTS, TEXTS, max_size=3))
+def test_any_link_is_refused_or_names_built_in_data(settings):
+    with suppress(actlab.InputError):
+        assert link.parse(settings).dataset in BUILT_IN
+
+
+def test_a_run_lends_its_data_to_a_link_only_if_that_was_uploaded(home, tmp_path):
+    def linked(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("a,b\n" + "".join(f"{n % 7},{n % 2}\n" for n in range(40)))
+        run = actlab.train(actlab.Experiment(dataset=path, steps=0), folder=shelves.new_folder())
+        return link.parse({"dataset": path.name, "run": run.folder.name})
+
+    upload = home / "uploads" / "abc" / "mine.csv"
+    assert linked(upload).dataset == str(upload)
+    with pytest.raises(actlab.InputError, match="a link cannot open a file"):
+        linked(home / "uploads" / ".." / ".." / "private.csv")
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "values"),
+    [
+        ("lr", "0.001..1/4", [0.001, 0.01, 0.1, 1]),
+        ("bias", "-1..1/5", [-1, -0.5, 0, 0.5, 1]),
+        ("depth", "1..3", [1, 2, 3]),
+        ("activation", "relu, max(x, 0),", ["relu", "max(x, 0)"]),
+        ("width", "8, [8, 4]", ["8", "[8, 4]"]),
+    ],
+)
+def test_values_as_people_type_them(name, text, values):
+    assert parse_values(name, text) == values
+
+
+@given(st.sampled_from([*RANGES, *NAMED]), TEXTS)
+def test_any_values_are_refused_or_make_a_grid(name, text):
+    with suppress(actlab.InputError):
+        assert len(Grid(actlab.Experiment(), {name: parse_values(name, text)}, most=100)) > 0
+
+
+@pytest.mark.parametrize("name", [*RANGES, *NAMED])
+def test_the_usual_values_are_valid(name):
+    assert len(Grid(actlab.Experiment(), {name: parse_values(name, usual(name))}, most=16)) >= 2
