@@ -75,11 +75,13 @@ def exploding_gradients(e: Evidence) -> Symptom | None:
     else:
         why = f"The steps are too large: it took off at step {e.steps[began]:,}{where}."
         advice = "Lower the learning rate, or clip the gradient."
+    # A start that was merely loud, and that training calmed without harm, explains little.
+    overcome = excess[0] < HUGE**2 and excess[-1] < CALM and e.growth < CALM
     grade: Grade = "evident" if runaway or excess[0] >= HUGE**2 else "cause"
     return Symptom(
         "exploding_gradients", "fatal" if e.diverged else grade, layers, int(e.steps[began]),
         f"{what} {why}", "gradient" if e.curves else "loss", advice,
-        secondary=not (e.diverged or born or runaway),
+        secondary=not (e.diverged or runaway or (born and not overcome)),
     )  # fmt: skip
 
 

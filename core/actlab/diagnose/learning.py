@@ -14,6 +14,7 @@ LOST = 0.1
 ACCURATE = 0.85  # of the way from guessing the commonest class to 100%; counts as LEARNT
 # The least share of a constant guess's loss that is taken to be removable, by how much is known.
 LEAST_GAIN = {"neighbour_loss": 0.1, "constant_loss": 0.25, "loss": 0.5}
+SETTLED = 10  # steps; before then, a median rests on one or two frames
 RECENT = 5  # frames in a median, which all lie in the last fifth of the steps so far
 
 # When a live run has had its chance: a share of its planned steps or, with no plan, a step.
@@ -41,14 +42,14 @@ def judge(e: Evidence) -> Learning:
         had_chance = out_of_time = e.step > 0
     elif e.recording.status == "running" or cut_short:
         learnt = _held(smooth >= LEARNT, smooth < LEARNING)
-        # A lucky draw can start part of the way there, and that is not learning.
-        rising = smooth >= max(LEARNING, smooth[0] + LEARNING / 2)
+        # A lucky draw or a lucky first batch is part of the way there, and that is not learning.
+        rising = (smooth >= max(LEARNING, smooth[0] + LEARNING / 2)) & (e.steps[known] >= SETTLED)
         learns = learnt or _held(rising | (smooth >= LEARNT), smooth < LOST)
         had_chance = _past(e, *TO_SHOW_A_CAUSE)
         stalled = e.timid or smooth[-1] - np.interp(e.step / 2, e.steps[known], smooth) < LOST / 2
         out_of_time = _past(e, *TO_BE_SLOW) and stalled
     else:
-        learnt = learns = bool(smooth[-1] >= LEARNT)
+        learnt = learns = bool(max(smooth[-1], progress[known][-1]) >= LEARNT)
         had_chance = out_of_time = e.step > 0
     judged = bool(len(smooth) and e.last("constant_loss") > 0)
     return Learning(learnt, learns, judged, had_chance, out_of_time, _evidence(e))
