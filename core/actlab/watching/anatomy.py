@@ -60,12 +60,8 @@ class Anatomy:
             return []
         return [f"The frozen transformer at {self.place(module)} may run as one fused operation."]
 
-    def may_activate(self, module: nn.Module) -> bool:
-        return self._activations.get(module, True) is not None
-
     def activation(self, module: nn.Module) -> Activation | None:
         if module not in self._activations:
-            self._activations[module] = None  # trying it calls its children, and so the hooks
             self._activations[module] = sites.of_module(module)
         return self._activations[module]
 

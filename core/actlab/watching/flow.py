@@ -16,10 +16,13 @@ LAYERS = frozenset({
 })  # fmt: skip
 CHANNEL_NORMS = frozenset({"batch_norm", "group_norm", "instance_norm"})
 TRANSPOSES = frozenset({"permute", "transpose", "movedim", "moveaxis", "swapaxes", "t", "T", "mT"})
+VIEWS = TRANSPOSES | {
+    "view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "getitem", "contiguous",
+    "clone", "to", "float",
+}  # fmt: skip
 # What leaves a layer's output a pre-activation.
-CARRIERS = CHANNEL_NORMS | TRANSPOSES | {
-    "layer_norm", "rms_norm", "dropout", "dropout1d", "dropout2d", "add", "iadd", "radd", "view",
-    "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "to", "float",
+CARRIERS = CHANNEL_NORMS | VIEWS | {
+    "layer_norm", "rms_norm", "dropout", "dropout1d", "dropout2d", "add", "iadd", "radd",
 }  # fmt: skip
 # Applied to a pre-activation, these are pieces of an activation that cannot be measured.
 SUSPECTS = frozenset({
@@ -40,6 +43,7 @@ class Origin(NamedTuple):
     fresh: bool = False  # whether it is still a pre-activation
     sites: frozenset[Site] = frozenset()  # the activations since those weights
     suspect: str = ""  # the operation of SUSPECTS since those weights
+    squashed: bool = False  # whether it is still in the range of an activation or a softmax
 
     def axis_in(self, tensor: Tensor) -> int:
         """After a reshape, the axis that still has one entry per unit."""
@@ -88,6 +92,7 @@ class Flow(Notes[Origin]):
         suspect = next((origin.suspect for origin in signals if origin.suspect), "")
         if latest.fresh and name in SUSPECTS:
             suspect = suspect or name
+        squashed = name == "softmax" or (latest.squashed and name in VIEWS)
         for output in outputs:
             axis = latest.axis
             if name in CHANNEL_NORMS:
@@ -96,8 +101,9 @@ class Flow(Notes[Origin]):
                 axis = _moved(source, latest.axis_in(source), output)
             whole = output.numel() == source.numel()  # a statistic of a layer is no activation
             self[output] = Origin(
-                latest.weight, latest.order, axis, latest.units, fresh, sites, suspect * whole
-            )
+                latest.weight, latest.order, axis, latest.units,
+                fresh, sites, suspect * whole, squashed,
+            )  # fmt: skip
 
 
 def _moved(source: Tensor, axis: int, view: Tensor) -> int:

@@ -3,25 +3,30 @@
 import copy
 import random
 from collections import OrderedDict, deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import _disable_current_modes
 
 
+def unheard(function: Callable, *args: Any) -> Any:
+    """Call it where no mode hears its operations: selective checkpointing counts those it does."""
+    with torch._C.DisableTorchFunction():
+        if not torch._C._len_torch_dispatch_stack():
+            return function(*args)
+        with _disable_current_modes():
+            return function(*args)
+
+
 @contextmanager
-def aside() -> Iterator[None]:
-    """Out of reach of autograd, autocast and checkpointing, which counts the tensors saved."""
-    with ExitStack() as stack:
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch._C._DisableAutocast())
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach))
-        if torch._C._len_torch_dispatch_stack():
-            stack.enter_context(_disable_current_modes())
+def own_graph() -> Iterator[None]:
+    """For taking slopes, clear of autocast and of checkpointing, which counts saved tensors."""
+    with torch._C._DisableAutocast(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
         yield
 
 

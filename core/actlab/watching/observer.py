@@ -11,10 +11,8 @@ from torch import Tensor, nn
 from actlab.watching import losses, sites
 from actlab.watching.anatomy import Anatomy
 from actlab.watching.flow import FUSED, LAYERS, Origin
-from actlab.watching.isolation import aside
 from actlab.watching.passes import Before, Detail, Guard, Pass
 from actlab.watching.sites import Activation, Site
-from actlab.watching.tape import first_input
 from actlab.watching.taps import Taps
 from actlab.watching.tensors import tensors_in
 
@@ -22,8 +20,7 @@ WAITING = 16  # passes that may still get a gradient
 
 
 class Observer:
-    """`guard` wraps a function so that its faults are reported rather than raised. `around` is told
-    of each `backward()`, first with None and then with the tensor that it was called on."""
+    """`around` is told of each `backward()`: with None before it, and with its tensor after."""
 
     def __init__(
         self, anatomy: Anatomy, guard: Guard, around: Callable[[Tensor | None], None]
@@ -39,6 +36,7 @@ class Observer:
         self._others: list[nn.Module] = []  # wrappers, loss modules and other networks
         self._closed: tuple[nn.Module, Before | None] | None = None  # one not to look inside
         self._thread: int | None = None
+        self._versions: list[int] = []  # of the model's arguments
 
     def close(self) -> None:
         self.taps.close()
@@ -65,6 +63,8 @@ class Observer:
         if module not in self.anatomy.paths:
             self._others.append(module)
             self.distributed |= self.anatomy.is_wrapped_by(module)
+            if self.anatomy.runs_fused(module):
+                self._skip(module)
             return
         self._stack.append(module)
         if len(self._stack) == 1:
@@ -76,10 +76,11 @@ class Observer:
         if self.anatomy.runs_fused(module):
             current.unobserved += self.anatomy.fused_sentence(module)
             self._skip(module)
-        elif len(args) == 1 and isinstance(args[0], Tensor) and self.anatomy.may_activate(module):
-            with aside():
-                if current.flow.get(args[0]) and (found := self.anatomy.activation(module)):
-                    self._skip(module, self._prepare(current, found, args[0], True, copy=True))
+        elif len(args) == 1 and isinstance(args[0], Tensor) and current.flow.get(args[0]):
+            self._closed = module, None  # trying a module out calls its children
+            found, self._closed = self.anatomy.activation(module), None
+            if found:
+                self._skip(module, self._prepare(current, found, args[0], True, copy=True))
 
     def _skip(self, module: nn.Module, before: Before | None = None) -> None:
         self._closed = module, before
@@ -92,9 +93,8 @@ class Observer:
         if not latest or (not continues and (latest.ended or module is latest.first)):
             if latest:
                 latest.measure_output()
-            current = Pass(module, self.anatomy.parameters, self.detail, self._guard)
-            current.x = first_input(args)
-            self.passes.append(current)
+            self.passes.append(Pass(module, self.anatomy.parameters, self.detail, self._guard))
+        self._versions = _versions(args)
         self.passes[-1].ended = False
         self._thread = threading.get_ident()
         self.taps.listen(True)
@@ -108,12 +108,10 @@ class Observer:
             return
         del stack[stack.index(module) :]
         closed, self._closed = self._closed, None
-        if stack is self._others or not self.passes:
-            return
-        if closed:
+        if closed and self.passes:
             self.taps.listen(True)
-            if not (self._stack or _may_train()):
-                return
+        if stack is self._others or not self.passes or (closed and not self._in_training()):
+            return
         current, outputs = self.passes[-1], tensors_in(result)
         if closed and closed[1] and outputs:
             self._sight(current, closed[1], outputs[0])
@@ -122,6 +120,7 @@ class Observer:
                 current.flow.start(output, self.anatomy.weight_of(module), -1, fresh=False)
         if not self._stack and outputs:
             current.tape.add("module", module, (args, kwargs), result)
+            current.tape.spoilt |= _versions(args) != self._versions
             current.ended = module is self.anatomy.model
             if not current.examples:
                 given = tensors_in((args, kwargs))
@@ -131,6 +130,9 @@ class Observer:
                 if current.ended:
                     current.reach_output(output)
 
+    def _in_training(self) -> bool:
+        return bool(self._stack) or _may_train()
+
     def _call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
         name = getattr(func, "__name__", "").strip("_")
         if name == "get":  # a property, such as .T or .shape
@@ -138,7 +140,7 @@ class Observer:
         if name == "backward":
             self._around(None)
             result = func(*args, **kwargs)
-            self._around(tensors_in(args)[0])
+            self._around(next(iter(tensors_in((args, kwargs))), None))
             return result
         before = None
         if name in sites.FUNCTIONS or name in sites.OCCASIONAL:
@@ -161,10 +163,9 @@ class Observer:
         if not origin or not origin.order or (name in sites.OCCASIONAL and not origin.fresh):
             return None
         in_place = func.__name__.endswith("_") or bool(kwargs.get("inplace"))
-        with aside():
-            found = sites.of_function(name, func, args, kwargs)
-            dedicated = bool(self._stack) and sites.is_plain(self._stack[-1])
-            return found and self._prepare(current, found, args[0], dedicated, copy=in_place)
+        found = sites.of_function(name, func, args, kwargs)
+        dedicated = bool(self._stack) and sites.is_plain(self._stack[-1])
+        return self._prepare(current, found, args[0], dedicated, copy=in_place) if found else None
 
     def _prepare(
         self, current: Pass, found: Activation, pre: Tensor, dedicated: bool, *, copy: bool
@@ -182,13 +183,16 @@ class Observer:
         site, origin = before.site, before.origin
         if before.activation is not sites.identity():
             current.flow[result] = origin._replace(
-                axis=before.axis, fresh=False, sites=origin.sites | {site}, suspect=""
+                axis=before.axis,
+                fresh=False,
+                sites=origin.sites | {site},
+                suspect="",
+                squashed=True,
             )
         if not self._stack:  # the loop's own, unless a layer goes on to read it
             current.final.add(site)
         if self.anatomy.wanted(site):
-            with aside():
-                current.sight(before, result)
+            current.sight(before, result)
         else:
             current.left_out.add(site)
 
@@ -213,12 +217,10 @@ class Observer:
                 place = self.anatomy.place(self._stack[-1])
                 current.unobserved.append(f"The activations inside {name} in {place} are fused.")
             elif getattr(func, "__name__", "") in losses.LOSSES and made.requires_grad:
-                with aside():
-                    score, prediction = losses.read(func, args, kwargs, made)
-                made.register_hook(self._guard(score.receive))
-                current.scores.append(score)
-                current.await_training(made)
-                current.reach_output(prediction)
+                score, prediction = losses.read(func, args, kwargs, made)
+                current.add_score(score, prediction, made)
+            elif name in ("sub", "rsub") and not self._stack:
+                current.note_difference(inputs)
         if not self._stack:
             current.tape.add(name, func, (args, kwargs), made)
 
@@ -245,6 +247,10 @@ class Observer:
                 if before:
                     current.fed.add(before.site)
                     self._sight(current, before, tensor)
+
+
+def _versions(args: tuple) -> list[int]:
+    return [tensor._version for tensor in tensors_in(args) if not tensor.is_inference()]
 
 
 def _may_train() -> bool:

@@ -11,14 +11,15 @@ from actlab.measure.tally import Tally, effective_rank, norm, tally
 from actlab.recording import Curve
 from actlab.watching import sites
 from actlab.watching.flow import Flow, Origin
-from actlab.watching.losses import Score
+from actlab.watching.isolation import own_graph
+from actlab.watching.losses import Score, recognise
 from actlab.watching.sites import Activation, Site
 from actlab.watching.tape import Tape
 from actlab.watching.tensors import as_rows, thinned
 
 RANK_ROWS = 128  # the cost grows with their cube
 
-Guard = Callable[[Callable], Callable]
+Guard = Callable[[Callable], Callable]  # wraps a function, so that its faults are only reported
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Gradient:
 
     def receive(self, gradient: Tensor | None, slopes: Tensor | None = None) -> None:
         if gradient is not None:
-            size = norm(gradient if slopes is None else gradient * slopes)
+            size = norm(gradient.detach() if slopes is None else gradient.detach() * slopes)
             self.squares += size * size
             self.entries += gradient.numel()
 
@@ -83,7 +84,6 @@ class Pass:
     ) -> None:
         self.first, self.detail = first, detail
         self.flow, self.tape = Flow(parameters), Tape()
-        self.x: Tensor | None = None
         self.examples = 0
         self.scores: list[Score] = []
         self.unobserved: list[str] = []
@@ -97,6 +97,7 @@ class Pass:
         self.fed: set[Site] = set()  # sites that another layer reads
         self.final: set[Site] = set()  # sites that reach the output or the loss
         self._sightings: dict[Site, Sighting] = {}
+        self._difference: tuple[Tensor, Tensor, Origin | None] | None = None
         self._guard = guard
 
     @property
@@ -128,8 +129,34 @@ class Pass:
         elif node and before.node and _is_only_link(node, before):
             node.register_hook(self._guard(lambda inward, _: gradient.receive(inward[0])))
         else:
-            _, slopes = slope(before.activation.function, before.values)
+            with own_graph():
+                _, slopes = slope(before.activation.function, before.values)
             result.register_hook(self._guard(lambda outward: gradient.receive(outward, slopes)))
+
+    def add_score(self, score: Score, prediction: Tensor, loss: Tensor) -> None:
+        score.overall |= _squashed(self.flow.get(prediction))
+        loss.register_hook(self._guard(score.receive))
+        self.scores.append(score)
+        self.await_training(loss)
+        self.reach_output(prediction)
+
+    def note_difference(self, operands: list[Tensor]) -> None:
+        """Predictions less targets, perhaps: the start of a loss that is written out."""
+        if len(operands) == 2 and not self._difference:
+            y, prediction = sorted(operands, key=lambda tensor: tensor.requires_grad)
+            if prediction.requires_grad and not y.requires_grad and y.ndim:
+                self._difference = prediction.detach(), y, self.flow.get(prediction)
+
+    def written_score(self, total: Tensor) -> Score:
+        """The score of a pass in which no loss function was called."""
+        factor = self.tape.factor(total)
+        score = Score("custom", float(total.detach()) / factor, scale=factor)
+        if self._difference:
+            prediction, y, origin = self._difference
+            if known := recognise(score, prediction, y):
+                known.overall |= _squashed(origin)
+                return known
+        return score
 
     def await_training(self, tensor: Tensor) -> None:
         if tensor.grad_fn is not None:
@@ -137,6 +164,14 @@ class Pass:
 
     def _mark_trained(self, gradient: Tensor) -> None:
         self.trained = True
+
+    def forget_gradients(self) -> None:
+        """Those that a penalty or an attack took with `autograd.grad` are not the loss's."""
+        self.trained = False
+        for score in self.scores:
+            score.scale = 0.0
+        for gradient in (self.output_gradient, *(s.gradient for s in self._sightings.values())):
+            gradient.squares, gradient.entries = 0.0, 0
 
     def reach_output(self, tensor: Tensor) -> None:
         if origin := self.flow.get(tensor):
@@ -149,6 +184,12 @@ class Pass:
             self.output_peak = float(output.detach().abs().amax())
             if self.detail.gradients and output.requires_grad:
                 output.register_hook(self._guard(self.output_gradient.receive))
+
+
+def _squashed(origin: Origin | None) -> dict[str, float]:
+    """Nothing is said of a prediction that has been through other arithmetic."""
+    known = origin and (origin.fresh or origin.squashed)
+    return {"output_squashed": origin.squashed} if origin and known else {}
 
 
 def _is_only_link(node: object, before: Before) -> bool:

@@ -43,7 +43,7 @@ class Recorder:
             if window.left_out:
                 self.note("The layers that `layers=` leaves out were not measured.")
             if window.loss and not self._recording.setup.loss:
-                self._update(loss=window.loss, classes=window.classes)
+                self._update(loss=window.loss, classes=tuple(map(str, range(window.classes))))
             self._recording.frames.append(self._frame(window, self._sites))
 
     def _settle(self, windows: list[Window]) -> list[Site]:
@@ -69,7 +69,11 @@ class Recorder:
         return sites
 
     def _frame(self, window: Window, sites: list[Site]) -> Frame:
-        overall = {"loss": window.mean_loss, "output_pre_grad_rms": window.output_gradient.rms}
+        overall = {
+            "loss": window.mean(window.loss_sum),
+            "score": window.mean(window.accuracy_sum),
+            "output_pre_grad_rms": window.output_gradient.rms,
+        }
         given = {}
         for measure in WEIGHT_MEASURES:
             values = window.by_weight.get(measure, {})
@@ -78,8 +82,8 @@ class Recorder:
         overall |= window.overall
         if not sites:
             finite = {k: float(v) if math.isfinite(v) else math.nan for k, v in overall.items()}
-            nothing = {"firing_rate": np.empty(0, np.float32), "state": np.empty(0, np.uint8)}
-            return Frame(window.step, finite, {}, nothing)
+            rates, states = np.empty(0, np.float32), np.empty(0, np.uint8)
+            return Frame(window.step, finite, {}, {"firing_rate": rates, "state": states})
         layers = self._recording.setup.layers
         seen = [
             window.sightings.get(site) or Sighting(layer.curve, _no_rows(site.units), Gradient())

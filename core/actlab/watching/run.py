@@ -17,6 +17,7 @@ from actlab.runs import home
 from actlab.runs.run import Run
 from actlab.watching import messages
 from actlab.watching.anatomy import Anatomy
+from actlab.watching.isolation import unheard
 from actlab.watching.recorder import Recorder
 from actlab.watching.watcher import Watcher
 from actlab.watching.window import Window
@@ -106,10 +107,11 @@ class WatchedRun(Run):
             return
         watcher, recorder, optimizer = self._live
         try:
-            self._guard(watcher.finish, deaf=False)(rerun=self._rerun and not stopped)
-            if not self.recording.frames and not self._failed:
+            self._guard(watcher.finish, heard=True)(self._rerun, stopped)
+            orderly = self.status == "running" and not (stopped or self._failed)
+            if orderly and not self.recording.frames:
                 recorder.note("The optimizer took no step while it was watched.")
-            elif not (stopped or self._failed) and (gap := watcher.step - 1 - watcher.measured) > 0:
+            elif orderly and (gap := watcher.step - 1 - watcher.measured) > 0:
                 recorder.note(f"The last {gap} steps were not measured; pass `steps=` to watch.")
         except BaseException:  # Ctrl-C
             stopped = True
@@ -137,7 +139,6 @@ class WatchedRun(Run):
             self._write(self.flush)
         else:
             watcher.stop()
-            watcher.measured = sys.maxsize
             self._end("diverged", watcher)
 
     def _place(self) -> None:
@@ -166,17 +167,14 @@ class WatchedRun(Run):
             reason = error.strerror or error
             self._report("disk", f"cannot write the run ({reason}). It is still kept in memory.")
 
-    def _guard(self, function: Callable, *, deaf: bool = True) -> Callable:
+    def _guard(self, function: Callable, *, heard: bool = False) -> Callable:
         """A fault ends the watching, and never the training."""
 
-        def guarded(*args: Any, **kwargs: Any) -> Any:
+        def guarded(*args: Any) -> Any:
             if self._failed:
                 return None
             try:
-                if not deaf:
-                    return function(*args, **kwargs)
-                with torch._C.DisableTorchFunction():
-                    return function(*args, **kwargs)
+                return function(*args) if heard else unheard(function, *args)
             except Exception as error:
                 self._fail(error)
                 return None
@@ -193,6 +191,7 @@ class WatchedRun(Run):
             self._report("fault", f"stopped watching at step {watcher.step}: {fault}.")
             with suppress(Exception):
                 watcher.stop()
+                watcher.release()
             self._write(self.flush)
 
     def _report(self, kind: str, problem: str) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from actlab.watching import losses
+from actlab.watching import yardsticks
 from actlab.watching.anatomy import Anatomy
-from actlab.watching.isolation import aside, borrowed
+from actlab.watching.isolation import borrowed
 from actlab.watching.losses import Score
 from actlab.watching.observer import Observer
 from actlab.watching.passes import Detail, Guard
@@ -20,6 +20,7 @@ from actlab.watching.window import Window
 KEPT_ROWS = 2048  # as many as the engine takes a frame on
 KEPT_BATCHES = range(4, 129)
 KEPT_BYTES = 64 << 20
+DROPOUTS = (nn.modules.dropout._DropoutNd, nn.MultiheadAttention)
 
 
 @dataclass(eq=False)
@@ -39,12 +40,17 @@ class Sampler:
         self._scale = 0.0  # of the gradients accumulated since the last step
         self._modes: dict[nn.Module, bool] = {}  # which modules were in training mode
 
+    @property
+    def in_step(self) -> bool:
+        """Whether a sampled step's forward pass has been seen, and its update not yet."""
+        return bool(self.observer.passes or self._scale)
+
     def take(self) -> Window:
         window, self.window = self.window, Window()
         return window
 
     def end_step(self) -> None:
-        self.settle(None)  # `torch.autograd.grad` gives gradients without a word
+        self.settle(None)  # gradients may have been taken without `backward`
         self.observer.passes.clear()
         self.observer.rest()
         self._scale = 0.0
@@ -55,6 +61,7 @@ class Sampler:
             return
         for waiting in self.observer.passes:
             waiting.measure_output()
+            waiting.forget_gradients()
         if self._scale and self._were_discarded():
             self.window, self._scale = Window(), 0.0
 
@@ -71,22 +78,22 @@ class Sampler:
             return 0.0
         for done in trained:
             passes.remove(done)
+            done.measure_output()
         scored = [
             next((score for score in done.scores if score.scale or not live), None)
             for done in trained
         ]
         shared = next(filter(None, scored), None)
         if shared is None and total is not None and total.numel() == 1:
-            factor = trained[-1].tape.factor(total)
-            shared = Score("custom", float(total.detach()) / factor, scale=factor)
+            shared = trained[-1].written_score(total)
         for done, own in zip(trained, scored, strict=True):
             score = own or shared
             self.window.add_pass(done, score)
             if live:
+                x = done.tape.first_input
                 playable = total is not None and len(trained) == 1 and done.tape.finish(total)
                 rows = min((s.tally.rows for s in done.sightings.values()), default=done.examples)
-                size = done.tape.size + (0 if done.x is None else done.x.nbytes)
-                self._keep(Batch(done.x, score, done.tape if playable else None, rows, size))
+                self._keep(Batch(x, score, done.tape if playable else None, rows, done.tape.size))
         scale = sum(score.scale for score in filter(None, scored)) or (shared and shared.scale)
         if live:
             self._scale += scale or math.nan
@@ -114,10 +121,9 @@ class Sampler:
         """Name the loss and its classes in the window, and return the yardsticks."""
         if not self.kept:
             return {}
-        with aside():
-            if score := self.kept[-1].score:
-                window.loss, window.classes = score.name, losses.classes(score)
-            return losses.yardsticks([(batch.x, batch.score) for batch in self.kept])
+        if score := self.kept[-1].score:
+            window.loss, window.classes = score.name, score.classes
+        return yardsticks.measure([(batch.x, batch.score) for batch in self.kept])
 
     def rerun(self) -> Window | None:
         """A window of the kept batches on the weights as they stand, with dropout off."""
@@ -127,7 +133,7 @@ class Sampler:
         self.window, observer = Window(), self.observer
         with borrowed(self.anatomy.model), torch.inference_mode(False), torch.enable_grad():
             for module, training in self._modes.items():
-                module.training = training and not isinstance(module, nn.modules.dropout._DropoutNd)
+                module.training = training and not isinstance(module, DROPOUTS)
             try:
                 observer.taps.open()
                 for tape in tapes:

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from actlab.measure.curve import Function, derive
 from actlab.recording import Curve
-from actlab.watching.isolation import borrowed
+from actlab.watching.isolation import borrowed, own_graph
 from actlab.watching.tensors import tensors_in
 
 # By torch's name for the function, less the underscore of its in-place form.
@@ -44,7 +44,7 @@ class Activation:
 def of_function(name: str, func: Callable, args: tuple, kwargs: dict) -> Activation | None:
     """The activation in a call of one of FUNCTIONS or OCCASIONAL, with the call's settings."""
     if name == "prelu":  # its slopes are learnt, so the curve is of their mean
-        leak = round(float(tensors_in((args[1:], kwargs))[0].mean()), 2)
+        leak = round(float(tensors_in((args[1:], kwargs))[0].detach().mean()), 2)
         return _bound(name, functional.leaky_relu, (leak,), ())
     if name == "rrelu":  # it would draw random numbers
         leak = (kwargs.get("lower", 1 / 8) + kwargs.get("upper", 1 / 3)) / 2
@@ -64,7 +64,8 @@ def _bound(name: str, func: Callable, args: tuple, kwargs: tuple) -> Activation:
     def function(x: Tensor) -> Tensor:
         return func(x, *args, **dict(kwargs))
 
-    return Activation(name, function, derive(function))
+    with own_graph():
+        return Activation(name, function, derive(function))
 
 
 def is_plain(module: nn.Module) -> bool:
@@ -86,10 +87,11 @@ def of_module(module: nn.Module) -> Activation | None:
 
     x = torch.linspace(-4, 4, 24, dtype=torch.float64)
     try:
-        whole, part = function(x.view(4, 6).clone()), function(x[5:].flip(0))
-        if whole.shape != (4, 6) or not torch.allclose(whole.flatten()[5:].flip(0), part):
-            return None
-        curve = derive(function)
+        with own_graph():
+            whole, part = function(x.view(4, 6).clone()), function(x[5:].flip(0))
+            if whole.shape != (4, 6) or not torch.allclose(whole.flatten()[5:].flip(0), part):
+                return None
+            curve = derive(function)
     except Exception:  # it wants a certain shape or type, so it is something else
         return None
     return None if curve.linear else Activation(type(module).__name__, function, curve)

@@ -5,7 +5,7 @@ model's among them, with copies of the inputs and targets.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from actlab.watching.tensors import Notes, mapped, tensors_in
 
 MAX_CALLS = 2000
+POWERS = {"mul": 1, "rmul": 1, "imul": 1, "div": -1, "truediv": -1, "itruediv": -1, "idiv": -1}
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,21 @@ class Call:
 class Tape:
     def __init__(self) -> None:
         self.calls: dict[int, Call] = {}
+        self.spoilt = False  # the model overwrote its input, before that could be copied
         self._slots: Notes[Slot] = Notes()
         self._end: Slot | None = None
 
     @property
     def size(self) -> int:
         return sum(call.size for call in self.calls.values())
+
+    @property
+    def first_input(self) -> Tensor | None:
+        """The batch that the model was given, if that is made of numbers."""
+        for x in tensors_in([call.arguments for call in self.calls.values()][:1])[:1]:
+            if x.is_floating_point() and x.ndim and x.numel() and not x.is_sparse:
+                return x.detach()
+        return None
 
     def add(self, name: str, func: Callable, arguments: tuple[tuple, dict], result: Any) -> None:
         outputs = tensors_in(result)
@@ -76,14 +86,18 @@ class Tape:
     def factor(self, total: Tensor) -> float:
         """What the loop multiplied its loss by, for accumulation and GradScaler, to get `total`."""
         factor, slot = 1.0, self._slots.get(total)
-        while slot and (call := self.calls[slot.call]).name in _SCALINGS and len(call.needs) == 1:
+        while slot and (call := self.calls[slot.call]).name in POWERS and len(call.needs) == 1:
             slot, number = sorted(call.arguments[0][:2], key=lambda x: not isinstance(x, Slot))
             if isinstance(number, Tensor) and number.numel() > 1:
                 break
-            if "div" in call.name and self.calls[call.needs[0]].name == "sum":
+            if "div" in call.name and self._is_sum(call.needs[0]):
                 break  # a mean, written out
-            factor *= float(number) ** _SCALINGS[call.name] if number else math.nan
+            factor *= float(number) ** POWERS[call.name] if number else math.nan
         return factor
+
+    def _is_sum(self, index: int) -> bool:
+        call = self.calls[index]
+        return self._is_sum(call.needs[0]) if call.name == "neg" else call.name == "sum"
 
     def finish(self, total: Tensor) -> bool:
         """Keep only what leads to `total`. Returns whether that can be played again."""
@@ -94,7 +108,7 @@ class Tape:
                 needed.update(self.calls[index].needs)
         self.calls = {index: call for index, call in self.calls.items() if index in needed}
         self._slots = Notes()
-        return bool(needed) and all(call.whole for call in self.calls.values())
+        return bool(needed) and not self.spoilt and all(call.whole for call in self.calls.values())
 
     def play(self) -> Tensor:
         assert self._end is not None
@@ -105,14 +119,3 @@ class Tape:
                 result = call.func(*args, **kwargs)
             results[index] = tensors_in(args[0] if call.name == "setitem" else result)
         return results[self._end.call][self._end.position]
-
-
-def first_input(values: Iterable[Any]) -> Tensor | None:
-    """A copy of the batch that a model was given, if that is made of numbers."""
-    for tensor in tensors_in(list(values))[:1]:
-        if tensor.is_floating_point() and tensor.ndim and tensor.numel() and not tensor.is_sparse:
-            return tensor.detach().clone()
-    return None
-
-
-_SCALINGS = {"mul": 1, "rmul": 1, "imul": 1, "div": -1, "truediv": -1, "itruediv": -1, "idiv": -1}

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
-from torch.utils._device import DeviceContext
 
 COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
 
@@ -50,9 +49,14 @@ class Taps(TorchFunctionMode):
         self._enter, self._leave, self._call = enter, leave, call
         self._undo: ExitStack | None = None
         self._listening = False
+        self._calls = 0  # during one, torch holds the mode off its stack, and then puts it back
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._call(func, args, kwargs or {})
+        self._calls += 1
+        try:
+            return self._call(func, args, kwargs or {})
+        finally:
+            self._calls -= 1
 
     def open(self) -> None:
         if self._undo is None:
@@ -75,11 +79,12 @@ class Taps(TorchFunctionMode):
 
     def listen(self, wanted: bool) -> None:
         """The mode goes under the user's own, whose `with` blocks pop the top of the stack."""
-        if wanted or self._listening:
+        if (wanted or self._listening) and not self._calls:
             stack = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
             stack = [mode for mode in stack if mode is not self]
             if wanted:
-                stack.insert(sum(isinstance(mode, DeviceContext) for mode in stack[:1]), self)
+                # Only the mode of `set_default_device` has this, and it insists on the bottom.
+                stack.insert(sum(hasattr(mode, "old_device") for mode in stack[:1]), self)
             for mode in stack:
                 _push_mode(mode)
             self._listening = wanted

@@ -11,7 +11,9 @@ from actlab.watching.tensors import thinned
 
 ENTRIES = 1 << 16  # of a larger layer, evenly spaced units stand for the rest
 SPIKE = 10.0
-ACCELERATOR_EVERY = 16  # steps; reading a number from an accelerator makes the loop wait
+ALERT_STEPS = 64  # every step is read for this long, at the start and after a spike
+EVERY = 4  # steps, otherwise
+ACCELERATOR_EVERY = 16  # reading a number from an accelerator makes the loop wait
 
 
 class Snapshot:
@@ -34,15 +36,22 @@ class Tripwire:
 
     def __init__(self, weight: Tensor) -> None:
         self._weight = weight
-        self._every = 1 if weight.device.type == "cpu" else ACCELERATOR_EVERY
-        self._record = 0.0
+        self._every = EVERY if weight.device.type == "cpu" else ACCELERATOR_EVERY
+        self._record, self._alert_until = 0.0, ALERT_STEPS
+        self.due = 0  # the next step to read
 
     def tripped(self, step: int) -> bool:
         """Whether the gradient is not finite, or SPIKE times any before it."""
-        if step % self._every or (gradient := self._weight.grad) is None or gradient.is_sparse:
+        self.due = step + (1 if step < self._alert_until else self._every)
+        if (gradient := self._weight.grad) is None or gradient.is_sparse:
             return False
         size = torch.linalg.vector_norm(thinned(gradient, ENTRIES)).item()
+        if math.isnan(size):
+            size = math.inf  # no later reading beats it, so it trips once
         if size <= self._record:
             return False
         record, self._record = self._record, size
-        return not (size <= SPIKE * record or math.isnan(record))
+        if size <= SPIKE * record or (not record and math.isfinite(size)):
+            return False
+        self.due, self._alert_until = step + 1, step + ALERT_STEPS
+        return True

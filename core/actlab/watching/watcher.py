@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from actlab.watching import schedule
 from actlab.watching.anatomy import Anatomy
@@ -17,7 +18,8 @@ from actlab.watching.schedule import Plan
 from actlab.watching.updates import Snapshot, Tripwire
 from actlab.watching.window import Window
 
-RANK_EVERY = 10  # frames
+RANK_EVERY = 32  # frames
+LASTING = {"loss", "constant_loss", "linear_loss"}  # once logged, they stand in every frame
 SETTLING_STEPS, SETTLING_SECONDS = 8, 5.0  # the first frames wait, until every layer has run
 
 
@@ -43,6 +45,7 @@ class Watcher:
         self._logged: dict[str, float | Tensor] = {}
         self._fresh: set[str] = set()  # the names logged since the latest window
         self._unlogged: Window | None = None  # one that still waits for its step's logged loss
+        self._loss_in_step = False  # whether the loop logs its loss before the update
         self._task: dict[str, float] = {}
         self._weights: list[str] = []
         self._snapshot: Snapshot | None = None
@@ -50,16 +53,14 @@ class Watcher:
         self._tripwire: Tripwire | None = None
         self._started, self._stopped = time.monotonic(), False
         self._quiet_until = 0  # nothing but the tripwire needs attention before this step
-        self._before, self._after = guard(self._before_step), guard(self._after_step)
-        self._tripped = guard(lambda: self._tripwire and self._tripwire.tripped(self.step))
-        self._handles: list[Any] = []
+        # A compiled training step must not trace the hooks.
+        self._before = torch.compiler.disable(guard(self._before_step))
+        self._after = guard(self._after_step)
+        self._hooks: dict[str, RemovableHandle] = {}
 
     def start(self) -> None:
-        # A compiled optimizer step must not trace the hooks.
-        self._handles = [
-            self._optimizer.register_step_pre_hook(_uncompiled(self._pre_hook)),
-            self._optimizer.register_step_post_hook(_uncompiled(self._post_hook)),
-        ]
+        hook = torch.compiler.disable(self._post_hook)
+        self._hooks["after"] = self._optimizer.register_step_post_hook(hook)
         self._arm()
 
     def stop(self) -> None:
@@ -73,45 +74,48 @@ class Watcher:
 
     def detach(self) -> None:
         self.stop()
-        for handle in self._handles:
+        self.sampler.observer.close()
+        for handle in self._hooks.values():
             handle.remove()
 
     def log(self, values: dict[str, float | Tensor]) -> None:
         self._logged |= values
         self._fresh |= values.keys()
-        if "loss" in values and self._unlogged:
-            self._unlogged.overall["loss"] = float(values["loss"])
-            self._fresh.discard("loss")
-            self._unlogged = None
-
-    def _pre_hook(self, *_: Any) -> None:
-        if self.step >= self._quiet_until and not self._stopped:
-            self._before()
+        if "loss" in values:
+            self._loss_in_step = self.sampler.in_step
+            if self._unlogged and not self._loss_in_step:
+                self._unlogged.overall["loss"], self._unlogged = float(values["loss"]), None
 
     def _post_hook(self, *_: Any) -> None:
-        if self._stopped or getattr(self._optimizer, "found_inf", False):
+        """Most steps end here."""
+        if getattr(self._optimizer, "found_inf", False):
             return  # a fused optimizer is called even when GradScaler skips the step
-        tripped = not hasattr(self._optimizer, "grad_scale") and self._tripped()
         self.step += 1
-        if tripped or self.step >= self._quiet_until:
-            self._after(tripped)
+        if self._stopped:
+            self.sampler.observer.close()  # the mode cannot be removed from inside a fault in it
+        elif self.step >= self._quiet_until or (self._tripwire and self.step >= self._tripwire.due):
+            self._after()
 
-    def _before_step(self) -> None:
+    def _before_step(self, *_: Any) -> None:
         self.sampler.observer.rest()
-        if self.step + 1 == self._plan.due or self.step < schedule.EVERY_STEP:
+        if self.step + 1 in (self._plan.due, self._planned) or self.step < schedule.EVERY_STEP:
             names, weights = self.sampler.window.weights or self._weights, self._anatomy.weights
             self._snapshot = Snapshot({name: weights[name] for name in names if name in weights})
 
-    def _after_step(self, tripped: bool) -> None:
+    def _after_step(self) -> None:
+        wire = self._tripwire
+        tripped = bool(wire and self.step >= wire.due and wire.tripped(self.step))
+        if self.step < self._quiet_until and not tripped:
+            return
         self._unlogged = None
         settled = self.step > SETTLING_STEPS or time.monotonic() - self._started > SETTLING_SECONDS
         if self._held and settled:
-            self._release()
+            self.release()
         if self._open and not self._stopped:
             self.sampler.end_step()
             if self.step > self._plan.due:
                 self._close_window(self.sampler.take(), self.step - 1)
-                self._unlogged = None if "loss" in self._held[-1].overall else self._held[-1]
+                self._unlogged = None if self._loss_in_step else self._held[-1]
         if self._snapshot:
             self._ratios, self._snapshot = self._snapshot.ratios(), None
         if tripped and self._plan.due > self.step:
@@ -123,6 +127,10 @@ class Watcher:
         observer, was_open = self.sampler.observer, self._open
         self._open = self.step >= self._plan.start
         self._quiet_until = 0 if self._held else min(self._plan.start, self._plan.due - 1)
+        if self.step < self._quiet_until and "before" in self._hooks:
+            self._hooks.pop("before").remove()
+        elif self.step >= self._quiet_until and "before" not in self._hooks:
+            self._hooks["before"] = self._optimizer.register_step_pre_hook(self._before)
         if not self._open:
             observer.close()
             return
@@ -152,7 +160,7 @@ class Watcher:
             else:
                 self.ranks = None  # each process trains a model of its own
         window, self._plan = self.ranks.share(window, plan) if self.ranks else (window, plan)
-        lasting = self._logged if last else {"constant_loss", "linear_loss"} & self._logged.keys()
+        lasting = self._logged if last else LASTING & self._logged.keys()
         window.overall |= {name: float(self._logged[name]) for name in {*self._fresh, *lasting}}
         self._fresh = set()
         self._held.append(window)
@@ -163,12 +171,12 @@ class Watcher:
             trained = [w for w in weights if w is not None and w.requires_grad]
             self._tripwire = Tripwire(trained[0]) if trained else None
 
-    def _release(self) -> None:
+    def release(self) -> None:
         held, self._held = self._held, []
         if held:
             self._deliver(held)
 
-    def finish(self, *, rerun: bool) -> None:
+    def finish(self, rerun: bool, abrupt: bool) -> None:
         """Take the last frame: on the final weights if possible, or else of the open window."""
         if self._stopped:
             return
@@ -176,7 +184,10 @@ class Watcher:
         self.sampler.observer.close()
         self._anatomy.survey()
         unfinished = self.sampler.take()
-        window = self.sampler.rerun() if rerun and not unfinished.diverged else None
+        if abrupt and self.ranks:  # the other ranks may never come
+            self.release()
+            return
+        window = self.sampler.rerun() if rerun and not (abrupt or unfinished.diverged) else None
         if window is None and unfinished.batches:
             window = unfinished
         weights = [self._anatomy.weights.get(name) for name in self._weights]
@@ -186,9 +197,4 @@ class Watcher:
             self._close_window(window, self.step, last=True)
         elif self._held:
             self._held[-1].overall |= {name: float(self._logged[name]) for name in self._fresh}
-        self._release()
-
-
-def _uncompiled(hook: Callable) -> Callable:
-    disabled = torch.compiler.disable(hook)
-    return lambda *args: disabled(*args) if torch.compiler.is_compiling() else hook(*args)
+        self.release()

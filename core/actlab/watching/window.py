@@ -13,7 +13,9 @@ from actlab.watching.passes import Gradient, Pass, Sighting
 from actlab.watching.sites import Site
 
 SIGNAL_ROWS = 8  # fewer say nothing about a unit's spread
-_COMBINE = {"output_min": np.minimum, "output_max": np.maximum, "output_peak": np.maximum}
+_COMBINE = {"output_min": np.minimum} | dict.fromkeys(
+    ("output_max", "output_peak", "output_sum_gap", "broadcast"), np.maximum
+)
 
 
 @dataclass(eq=False)
@@ -29,10 +31,11 @@ class Window:
     batches: int = 0
     examples: int = 0
     loss_sum: float = 0.0
+    accuracy_sum: float = 0.0
     loss_examples: int = 0
     overall: dict[str, float] = field(default_factory=dict)
     loss: str = ""
-    classes: tuple[str, ...] = ()
+    classes: int = 0
     unobserved: dict[str, None] = field(default_factory=dict)  # an ordered set
     left_out: set[Site] = field(default_factory=set)
 
@@ -41,9 +44,8 @@ class Window:
         """Of the layer that has fewest. A position in an image or a sequence is a row."""
         return min((seen.tally.rows for seen in self.sightings.values()), default=self.examples)
 
-    @property
-    def mean_loss(self) -> float:
-        return self.loss_sum / self.loss_examples if self.loss_examples else math.nan
+    def mean(self, total: float) -> float:
+        return total / self.loss_examples if self.loss_examples else math.nan
 
     @property
     def diverged(self) -> bool:
@@ -81,6 +83,7 @@ class Window:
             other.overall |= score.overall
             if score.rows or score.targets is None:  # with every target ignored, the loss is 0/0
                 other.loss_sum, other.loss_examples = score.value * examples, examples
+                other.accuracy_sum = score.accuracy * examples
         self.add(other)
 
     def add(self, other: "Window") -> None:
@@ -100,6 +103,7 @@ class Window:
         self.batches += other.batches
         self.examples += other.examples
         self.loss_sum += other.loss_sum
+        self.accuracy_sum += other.accuracy_sum
         self.loss_examples += other.loss_examples
         for name, value in other.overall.items():
             earlier = self.overall.get(name, value)

@@ -1,0 +1,208 @@
+"""What `actlab.watch` costs, against no watching and against TensorBoard with hooks.
+
+    python -m benchmarks.watch [--steps 2000] [MODEL ...]
+
+Three copies of a model train on the same batches, taking turns a few steps at a time, so that a
+change in the machine's speed falls on all three. Each is charged for starting and for closing.
+TensorBoard records scalars and histograms at the steps where `watch` takes a frame.
+"""
+
+import argparse
+import os
+import random
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+import actlab
+
+TURN = 5  # steps
+BATCHES = 64
+
+
+class MLP(nn.Module):
+    """For MNIST, with functional ReLUs."""
+
+    def __init__(self, inputs: int = 784, width: int = 256) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(inputs, width)
+        self.fc2 = nn.Linear(width, width)
+        self.fc3 = nn.Linear(width, width)
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(F.relu(self.fc3(F.relu(self.fc2(F.relu(self.fc1(x)))))))
+
+
+class CNN(nn.Module):
+    """For MNIST, with batch norm and one in-place ReLU that is used three times."""
+
+    def __init__(self, width: int = 16) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(1, width, 3, 2, 1), nn.BatchNorm2d(width)
+        self.conv2, self.bn2 = nn.Conv2d(width, 2 * width, 3, 2, 1), nn.BatchNorm2d(2 * width)
+        self.conv3, self.bn3 = nn.Conv2d(2 * width, 4 * width, 3, 2, 1), nn.BatchNorm2d(4 * width)
+        self.relu = nn.ReLU(inplace=True)
+        self.head = nn.Linear(4 * width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.relu(self.bn1(self.conv1(x)))
+        x = self.relu(self.bn2(self.conv2(x)))
+        x = self.relu(self.bn3(self.conv3(x)))
+        return self.head(x.mean((2, 3)))
+
+
+class Transformer(nn.Module):
+    """Classifies sequences of tokens."""
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(100, width)
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2)
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.encoder(self.embed(tokens)).mean(1))
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Callable[[], nn.Module]
+    batch: Callable[[], Tensor]
+    feeders: tuple[str, ...]  # the layers before each ReLU, for the hand-written hooks
+
+
+CASES = {
+    "mlp": Case(MLP, lambda: torch.randn(128, 784), ("fc1", "fc2", "fc3")),
+    "cnn": Case(CNN, lambda: torch.randn(32, 1, 28, 28), ("bn1", "bn2", "bn3")),
+    "transformer": Case(
+        Transformer,
+        lambda: torch.randint(100, (16, 16)),
+        ("encoder.layers.0.linear1", "encoder.layers.1.linear1"),
+    ),
+}
+
+
+class Trainer:
+    def __init__(self, case: Case) -> None:
+        torch.manual_seed(0)
+        self.model = case.model()
+        self.optimizer = torch.optim.Adam(self.model.parameters())
+        self.seconds = 0.0
+
+    def step(self, x: Tensor, y: Tensor) -> Tensor:
+        loss = F.cross_entropy(self.model(x), y)
+        self.optimizer.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+        return loss
+
+
+class Board:
+    """The usual hand-written monitoring. Its hooks are attached only for a recorded step."""
+
+    def __init__(self, trainer: Trainer, feeders: tuple[str, ...], folder: str) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self.trainer, self.writer = trainer, SummaryWriter(folder)
+        self.layers = {name: trainer.model.get_submodule(name) for name in feeders}
+
+    def record(self, step: int, x: Tensor, y: Tensor) -> None:
+        handles = [self._hook(name, step) for name in self.layers]
+        self.writer.add_scalar("loss", self.trainer.step(x, y).item(), step)
+        for handle in handles:
+            handle.remove()
+        for name, layer in self.layers.items():
+            weight = layer.get_parameter("weight")
+            self.writer.add_scalar(f"{name}/weight_norm", weight.detach().norm(), step)
+            self.writer.add_scalar(f"{name}/grad_norm", torch.linalg.norm(weight.grad), step)
+
+    def _hook(self, name: str, step: int) -> RemovableHandle:
+        def hook(layer: nn.Module, inputs: object, pre: Tensor) -> None:
+            out = pre.detach().relu()
+            silent = (out == 0).movedim(1 if out.ndim == 4 else -1, 0).flatten(1)
+            scalars = {
+                "sparsity": silent.float().mean(),
+                "dead": silent.all(1).float().mean(),
+                "mean": out.mean(),
+                "std": out.std(),
+            }
+            for tag, value in scalars.items():
+                self.writer.add_scalar(f"{name}/{tag}", value, step)
+            self.writer.add_histogram(f"{name}/pre", pre.detach(), step)
+            self.writer.add_histogram(f"{name}/out", out, step)
+
+        return self.layers[name].register_forward_hook(hook)
+
+
+def measure(case: Case, steps: int, clock: Callable[[], float]) -> tuple[dict[str, float], int]:
+    """Seconds taken by each way of training, and the number of frames."""
+    batches = [(x := case.batch(), torch.randint(10, (len(x),))) for _ in range(BATCHES)]
+    trainers = {name: Trainer(case) for name in ("plain", "watch", "tensorboard")}
+
+    @contextmanager
+    def charged(name: str) -> Iterator[Trainer]:
+        start = clock()
+        yield trainers[name]
+        trainers[name].seconds += clock() - start
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["ACTLAB_HOME"] = folder
+        with charged("tensorboard") as trainer:
+            board = Board(trainer, case.feeders, f"{folder}/board")
+        with charged("watch") as trainer:
+            run = actlab.watch(trainer.model, trainer.optimizer, quiet=True)
+        done = 0
+        while done < steps:
+            # Watch's hooks are global, so its turn lasts until they have been off for a while.
+            first, calm = done, 0
+            with charged("watch") as trainer:
+                while done < steps and calm < TURN:
+                    trainer.step(*batches[done % BATCHES])
+                    calm = 0 if nn.modules.module._global_forward_hooks else calm + 1
+                    done += 1
+                if done == steps:
+                    run.close()
+                    run.verdict  # noqa: B018 (it is worked out on first use)
+            frames = {min(step, steps - 1) for step in run.recording.steps}
+            for name in random.sample(["plain", "tensorboard"], 2):
+                with charged(name) as trainer:
+                    for step in range(first, done):
+                        if name == "tensorboard" and step in frames:
+                            board.record(step, *batches[step % BATCHES])
+                        else:
+                            trainer.step(*batches[step % BATCHES])
+        with charged("tensorboard"):
+            board.writer.close()
+    if run.recording.setup.unobserved:
+        raise RuntimeError(f"the watcher was blind: {run.recording.setup.unobserved}")
+    return {name: trainer.seconds for name, trainer in trainers.items()}, len(run.recording.frames)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("models", nargs="*", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--cpu-time", action="store_true", help="for a busy machine")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    print(f"{'model':<12} {'ms/step':>8} {'frames':>7} {'watch':>8} {'TensorBoard':>12}")
+    for name in options.models:
+        measure(CASES[name], 20, clock)  # imports and first calls, for all three alike
+        seconds, frames = measure(CASES[name], options.steps, clock)
+        watch, board = (seconds[way] / seconds["plain"] - 1 for way in ("watch", "tensorboard"))
+        per_step = 1000 * seconds["plain"] / options.steps
+        print(f"{name:<12} {per_step:8.2f} {frames:7} {watch:8.1%} {board:12.1%}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
