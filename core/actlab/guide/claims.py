@@ -1,0 +1,128 @@
+"""The table of textbook claims. Each names the function that tests it, which is imported only to
+be run: whether a claim holds is written nowhere."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+
+from actlab.guide.results import Result
+
+
+@dataclass(frozen=True)
+class Claim:
+    says: str
+    because: str
+    experiment: str  # module:function, within this package
+
+    def run(self) -> Result:
+        return resolve_name(f"{__package__}.{self.experiment}")()
+
+
+CHAPTERS = {
+    "Why a curve at all?": {
+        "linear": Claim(
+            "Without a bend, any depth is one linear map.",
+            "A weighted sum of weighted sums is just another weighted sum.",
+            "basics:one_linear_map",
+        ),
+        "step": Claim(
+            "The step function passes no gradient.",
+            "Learning follows slopes, and a step is level on both sides.",
+            "basics:step_gradient",
+        ),
+        "probability": Claim(
+            "As an output, sigmoid gives a probability. Step gives only a side.",
+            "Both say yes or no, but only sigmoid can say how sure it is.",
+            "basics:probability",
+        ),
+    },
+    "Sigmoid and tanh": {
+        "one_sign": Claim(
+            "Sigmoid is not zero-centred, so a unit's weight gradients share a sign.",
+            "Its outputs are all positive, so one example pushes all of the next unit's weights "
+            "the same way.",
+            "squashing:one_sign",
+        ),
+        "tanh_faster": Claim(
+            "Tanh converges faster than sigmoid.",
+            "It is centred on zero, and four times as steep.",
+            "squashing:tanh_faster",
+        ),
+        "saturation": Claim(
+            "Sigmoid and tanh saturate.",
+            "Large sums land on their level tails, where a change makes no difference.",
+            "squashing:saturation",
+        ),
+        "vanishing": Claim(
+            "Their gradients vanish with depth.",
+            "On the way back, every layer multiplies the gradient by a slope of less than 1.",
+            "depth:vanishing",
+        ),
+    },
+    "Why ReLU took over": {
+        "sparse": Claim(
+            "ReLU is about half sparse. Sigmoid and tanh never are.",
+            "About half of all sums are negative, and ReLU turns those into exact zeros.",
+            "strengths:sparse",
+        ),
+        "cheap": Claim(
+            "ReLU is cheap.",
+            "It needs one comparison, where the others need an exponential.",
+            "strengths:cheap",
+        ),
+        "keeps_gradient": Claim(
+            "ReLU keeps its gradient.",
+            "Wherever a unit is on, its slope is exactly 1.",
+            "depth:kept",
+        ),
+        "generalises": Claim(
+            "ReLU generalises well.",
+            "On rows that it has never seen, it is said to match or beat the older curves.",
+            "strengths:generalises",
+        ),
+        "pruning": Claim(
+            "Dead units can be pruned without changing the output.",
+            "A unit that always says zero adds nothing to the next layer.",
+            "strengths:pruning",
+        ),
+    },
+    "What ReLU costs": {
+        "unbounded": Claim(
+            "ReLU is unbounded.",
+            "It has no ceiling, so one wild input is passed on at full size.",
+            "flaws:unbounded",
+        ),
+        "discards": Claim(
+            "ReLU discards negative values.",
+            "A sum of −0.1 and a sum of −100 both come out as 0.",
+            "flaws:discards",
+        ),
+        "kink": Claim(
+            "ReLU has a kink.",
+            "At zero it has no single slope, and all that it draws is made of straight pieces.",
+            "flaws:kink",
+        ),
+    },
+    "How ReLU dies, and what helps": {
+        "bad_start": Claim(
+            "ReLU dies from a bad initialisation.",
+            "A unit that starts out negative on every row never gets a gradient.",
+            "dying:bad_start",
+        ),
+        "unscaled": Claim(
+            "ReLU dies from unscaled data.",
+            "Inputs in the hundreds make huge gradients, which throw units onto the flat side.",
+            "dying:unscaled",
+        ),
+        "large_steps": Claim(
+            "ReLU dies from large steps.",
+            "One step too far leaves a unit negative on every row, with no slope to bring it back.",
+            "dying:large_steps",
+        ),
+        "rescue": Claim(
+            "Leaky ReLU and Swish help where ReLU dies.",
+            "Both keep some slope below zero, so a unit has a way back.",
+            "dying:rescue",
+        ),
+    },
+}
+CLAIMS = {name: claim for chapter in CHAPTERS.values() for name, claim in chapter.items()}

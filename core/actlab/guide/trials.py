@@ -1,0 +1,78 @@
+"""Training a few variants of an experiment on several seeds, and reading off the figures."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from torch import Tensor, nn
+
+from actlab import activations
+from actlab.experiment import Experiment
+from actlab.runs.run import Run
+from actlab.studies.spread import chunks
+from actlab.studies.train import train_together
+
+K = TypeVar("K")
+
+SEEDS = 5
+SMALL = Experiment(depth=3, width=32, lr=0.01, steps=200)  # learns the digits in a blink
+
+
+def each_activation(base: Experiment, names: Iterable[str]) -> dict[str, Experiment]:
+    """By label, each with the initialisation that suits it."""
+    return {
+        activations.label(name): base.replace(
+            activation=name, init=activations.recommended_init(name)
+        )
+        for name in names
+    }
+
+
+def trained(
+    variants: Mapping[K, Experiment], *, frames: int = 2, weights: bool = False
+) -> dict[K, list[Run]]:
+    """Every variant on the same seeds. Two frames are the first and the last."""
+    experiments = [e.replace(seed=seed) for e in variants.values() for seed in range(SEEDS)]
+    runs: dict[int, Run] = {}
+    for chunk in chunks(enumerate(experiments)):
+        together = train_together(list(chunk.values()), frames=frames, bare=not weights)
+        runs |= zip(chunk, together, strict=True)
+    return {
+        key: [runs[index * SEEDS + seed] for seed in range(SEEDS)]
+        for index, key in enumerate(variants)
+    }
+
+
+def scores(runs: Sequence[Run]) -> np.ndarray:
+    """Held-out accuracy at the end. A run that diverged gets nothing right."""
+    return np.nan_to_num([run.recording.overall("val_score")[-1] for run in runs])
+
+
+def shares(runs: Sequence[Run], measure: str, frame: int = -1) -> np.ndarray:
+    return np.array([run.recording.share(measure)[frame] for run in runs])
+
+
+def for_lab(variants: Mapping[str, Experiment]) -> dict[str, dict[str, Any]]:
+    return {label: experiment.settings() for label, experiment in variants.items()}
+
+
+def described(experiment: Experiment, more: str = "") -> str:
+    """Such as "Data: digits. 3 layers of 32 units, 200 steps. Medians of 5 seeds"."""
+    layers = f"{experiment.depth} layer{'s' * (experiment.depth > 1)} of {experiment.width} units"
+    training = f"{experiment.steps} steps" if experiment.steps else "before any training"
+    sentences = [f"Data: {experiment.dataset}.", f"{layers}, {training}.", more]
+    return " ".join([*filter(None, sentences), f"Medians of {SEEDS} seeds."])
+
+
+def linear_layers(model: nn.Module) -> list[nn.Linear]:
+    return [module for module in model.modules() if isinstance(module, nn.Linear)]
+
+
+def hidden_sums(model: nn.Module, x: Tensor) -> list[Tensor]:
+    """What goes into each hidden layer's activation, in a network without norms or skips."""
+    sums = []
+    for block in list(model.children())[:-1]:
+        linear, activation = block.children()
+        sums.append(linear(x))
+        x = activation(sums[-1])
+    return sums
