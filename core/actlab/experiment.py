@@ -213,7 +213,8 @@ class Experiment(BaseModel):
         if len(set(self.widths)) == 1:
             shape = f"{self.depth}×{self.widths[0]}"
         names = "/".join(dict.fromkeys(map(activations.label, self.activations)))
-        start = INITIALISERS[self.init].label
+        start = INITIALISERS[self.init].label + f" ×{self.init_scale:g}" * (self.init_scale != 1)
+        start += f", bias {self.bias:g}" * (self.bias != 0)
         return f"{Path(self.dataset).name}, {shape} {names}, {start}, {self.optimizer} {self.lr:g}"
 
     def without_folders(self) -> Self:

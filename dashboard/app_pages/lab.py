@@ -12,10 +12,10 @@ tab = current()
 lab = tab.part(Lab)
 
 
-def choose_scenario(key: str) -> None:
-    chosen = st.session_state[key]  # None if the one in hand was pressed, which starts it again
-    tab.use(SCENARIOS[chosen].experiment if chosen else tab.experiment)
-    lab.start(tab.experiment)
+def scenario_in_hand() -> tuple[str | None, str]:
+    """The scenario that the controls match, if any, and the key of the control that shows it."""
+    name = next((name for name, own in SCENARIOS.items() if own.experiment == tab.experiment), None)
+    return name, tab.key(f"scenario_{name}")
 
 
 def on_screen() -> tuple[Run, int] | None:
@@ -24,6 +24,10 @@ def on_screen() -> tuple[Run, int] | None:
     return (lab.run, lab.index if lab.current else -1) if lab.run else None
 
 
+name, key = scenario_in_hand()
+if (chosen := st.session_state.get(key, name)) != name:
+    tab.use(SCENARIOS[chosen].experiment if chosen else tab.experiment)
+    lab.start(tab.experiment)  # pressing the one in hand starts it again
 lab.follow(settings.open_page(tab).pop("run", None))
 with st.container():
     transport.take_changes(lab)
@@ -31,16 +35,13 @@ with st.container():
         stale = " The charts show the previous run." if lab.run and not lab.current else ""
         show.problem(lab.job.error + stale)
 
-name = next((name for name, own in SCENARIOS.items() if own.experiment == tab.experiment), None)
-key = tab.key(f"scenario_{name}")
+name, key = scenario_in_hand()
 st.pills(
     "Scenario",
     SCENARIOS,
     format_func=lambda name: SCENARIOS[name].title,
     default=name,
     key=key,
-    on_change=choose_scenario,
-    args=(key,),
     label_visibility="collapsed",
 )
 st.text(SCENARIOS[name].look_for if name else f"Your own settings: {tab.experiment.describe()}.")

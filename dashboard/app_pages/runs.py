@@ -85,7 +85,10 @@ if run_id is None:
 folder = folders[run_id]
 if st.query_params.get("run") != run_id:
     st.query_params.from_dict({"run": run_id})
-with st.expander(f"All runs ({len(everything):,})"):
+with (
+    st.expander(f"All runs ({len(everything):,})", expanded=True),
+    st.container(height=150 if len(rows) > 4 else "content", border=False),
+):
     cells = [list(row.values()) for row in rows.values()]
     show.part("table", summary.Table(list(rows[run_id]), cells))
 try:
@@ -128,7 +131,7 @@ with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         run.name,
         key=f"name_{run_id}",
         label_visibility="collapsed",
-        width=330,
+        width=250,
         icon=":material/edit:",
     )
     if name.strip() and name != run.name:

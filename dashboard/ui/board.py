@@ -37,7 +37,7 @@ def first_screen(
         with verdict:
             show.part("verdict", _diagnosis(run, index), summary.progress(run, index))
         if run.recording.setup.layers:
-            view = View(run.recording, index)
+            view = View(run.recording, index, outlined=True)
             show.row(board.FIRST_ROW, view)
             _units(view)
 

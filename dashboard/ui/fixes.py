@@ -54,7 +54,7 @@ def _trials(lab: Lab) -> None:
             healthy = run.verdict == "healthy"
             note = "None of these changes " + ("does clearly better." if healthy else "cures it.")
         show.part("title", "fixes", "Which fix works?", note)
-        with st.container(height=260, border=False, gap="xxsmall"):
+        with st.container(gap="xxsmall"):
             for fix in run.fixes:
                 _trial(lab, run, fix)
 

@@ -84,10 +84,10 @@ def extent(table: str, **channels: Any) -> alt.Chart:
     return on(table).mark_point(opacity=0, size=0, aria=False).encode(**channels)
 
 
-def message(table: str = "message") -> alt.Chart:
-    """Says why there is nothing to draw."""
-    middle: dict[str, Any] = {"x": alt.ExprRef("width / 2"), "y": alt.ExprRef("height / 2")}
-    return on(table).mark_text(color=INK, fontSize=12, **middle).encode(text="text:N")
+def message() -> alt.Chart:
+    """Says, from the table "message", why something is not drawn."""
+    place: dict[str, Any] = {"x": alt.ExprRef("width / 2"), "y": 7}
+    return on("message").mark_text(color=INK, fontSize=12, **place).encode(text="text:N")
 
 
 def picture(*, smooth: bool) -> alt.Chart:

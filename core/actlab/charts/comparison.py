@@ -26,7 +26,8 @@ from actlab.charts.chart import (
 from actlab.recording import Recording
 
 Groups = Mapping[str, Sequence[Recording]]
-POINTS = 34
+POINTS = 34  # to a line, or more while the chart has fewer than ALL_POINTS
+ALL_POINTS = 400
 
 # measure: question, note, and for a log scale the powers of ten that it spans at least
 MEASURES: dict[str, tuple[str, str, tuple[int, int] | None]] = {
@@ -91,7 +92,7 @@ def _tables(measure: str, by_layer: bool, groups: Groups) -> Tables:
         ]
         x = np.array(sorted({place for run in runs for place in run}))
         if len(x):
-            x = x if by_layer else x[thinned(len(x), POINTS)]
+            x = x if by_layer else x[thinned(len(x), max(POINTS, ALL_POINTS // len(groups)))]
             values = np.array([[run.get(place, np.nan) for place in x] for run in runs])
             with warnings.catch_warnings(action="ignore"):  # where every seed has diverged
                 spread = [f(values, axis=0) for f in (np.nanmin, np.nanmedian, np.nanmax)]

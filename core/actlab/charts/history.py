@@ -100,7 +100,9 @@ def _lines_chart(log: bool) -> Any:
 
 
 def _map_chart(log: bool) -> Any:
-    legend = alt.Legend(title=None, offset=4, gradientThickness=8, gradientLength=110, tickCount=4)
+    legend = alt.Legend(
+        type="gradient", title=None, offset=4, gradientThickness=8, gradientLength=110, tickCount=4
+    )
     if log:
         legend.labelExpr, legend.tickMinStep = POWER_LABEL, 1
     else:
@@ -109,8 +111,9 @@ def _map_chart(log: bool) -> Any:
     colour = alt.Color("y:Q", scale=scale, legend=legend)
     y = alt.Y("layer:O", axis=alt.Axis(labelOverlap="parity", labelSeparation=3, ticks=False))
     cells = on("lines").mark_rect()
-    cells = cells.encode(step_axis("since"), y, colour, x2="step:Q", tooltip=_tooltip(log))
-    return cells + extent("range", color=colour) + timeline()
+    seams = alt.Stroke("y:Q", scale=scale, legend=None)  # the same colour, to close the gaps
+    cells = cells.encode(step_axis("since"), y, colour, seams, x2="step:Q", tooltip=_tooltip(log))
+    return cells + extent("range", color=colour, stroke=seams) + timeline()
 
 
 def _by_layer(measure: str, deep: bool, view: View) -> Tables:
@@ -144,12 +147,21 @@ def _over_time(measure: str, deep: bool) -> Chart[View]:
     return Chart(question, note, build, partial(_by_layer, measure, deep))
 
 
-LOSSES = {"loss": "training", "val_loss": "held out", "constant_loss": "constant guess"}
+LOSSES = {"loss": "training", "val_loss": "held out", "constant_loss": "guess"}
 
 
 def _loss_chart() -> Any:
     palette = dict(zip(LOSSES.values(), (*colours.SERIES[4:6], colours.INK), strict=True))
-    legend = alt.Legend(title=None, orient="top", offset=2, symbolType="stroke", columnPadding=6)
+    legend = alt.Legend(
+        title=None,
+        orient="top",
+        offset=2,
+        symbolType="stroke",
+        symbolSize=60,
+        columnPadding=4,
+        labelOffset=2,
+        labelFontSize=11,
+    )
     colour = alt.Color("series:N", scale=colours.scale(palette), legend=legend)
     tooltip = ["series:N", "step:Q", alt.Tooltip("value:Q", format=".4~g")]
     lines = on("lines").mark_line(strokeWidth=1.8)

@@ -13,6 +13,7 @@ from actlab.charts.chart import (
     decades,
     extent,
     layer_axis,
+    message,
     on,
     power_axis,
     powers,
@@ -91,11 +92,15 @@ def _gradient_chart() -> Any:
     ]
     bars = on("bars").mark_bar(color=colours.GRADIENT)
     bars = bars.encode(layer_axis(), power_axis("power"), y2="floor:Q", tooltip=tooltip)
-    return bars + _label_marks(power_axis("height")) + extent("range", y=power_axis("power"))
+    labels = _label_marks(power_axis("height"))
+    return bars + labels + extent("range", y=power_axis("power")) + message()
 
 
 def _gradient(view: View) -> Tables:
-    size = view.frame.layers["pre_grad_rms"]
+    """Once a run has diverged, its last finite gradients say more than none."""
+    finite = (f for f in reversed(view.frames) if np.isfinite(f.layers["pre_grad_rms"]).any())
+    frame = next(finite, view.frame)
+    size = frame.layers["pre_grad_rms"]
     floor, ceiling = decades(view.recording.by_layer("pre_grad_rms"), -4, 0)
     power = powers(size, floor)
     return {
@@ -103,12 +108,13 @@ def _gradient(view: View) -> Tables:
             "layer": view.numbers,
             "name": view.names,
             "size": size,
-            "norm": view.frame.layers["grad_norm"],
+            "norm": frame.layers["grad_norm"],
             "power": power,
             "floor": np.full(len(size), floor),
         },
         "labels": _labels(view, size, np.nan_to_num(power, nan=floor), ".1g"),
-        "range": {"power": [floor, ceiling]},
+        "range": {"power": [floor, ceiling + 0.18 * (ceiling - floor) * (frame is not view.frame)]},
+        "message": {"text": ["" if frame is view.frame else f"Last known, at step {frame.step:,}"]},
     }
 
 
@@ -172,7 +178,7 @@ SPARSITY = Chart(
 )
 DEAD = Chart(
     "How many units are dead?",
-    "Dead and stuck units pass no gradient on any row.",
+    "Dead or stuck: no gradient passes. Grey: dormant.",
     _lost_chart,
     _lost,
     height=175,

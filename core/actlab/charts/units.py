@@ -75,9 +75,9 @@ def _map(view: View) -> Tables:
             "seen": np.full(len(unit), drawn),
         },
         "chosen": {
-            "name": [view.names[view.layer]],
-            "left": [view.unit / sizes[view.layer]],
-            "right": [(view.unit + 1) / sizes[view.layer]],
+            "name": view.names[[view.layer] * view.outlined],
+            "left": [view.unit / sizes[view.layer]] * view.outlined,
+            "right": [(view.unit + 1) / sizes[view.layer]] * view.outlined,
         },
     }
 
@@ -119,21 +119,21 @@ def describe(view: View) -> str:
 
 UNIT_MAP = Chart(
     "Which units are alive?",
-    "Dead: always zero. Stuck: always on a flat part. Dormant: barely heard. Click a unit.",
+    "Dead: always zero. Stuck: always on a flat part. Dormant: barely heard.",
     _map_chart,
     _map,
     height=215,
 )
 UNIT_HISTORY = Chart(
     "What happened to this unit?",
-    "Share of rows on which it is not flat.",
+    "Share of rows on which it fires. Click any unit.",
     _history_chart,
     _history,
     height=215,
 )
 UNIT_RESPONSE = Chart(
     "What does it respond to?",
-    "Blue above zero, orange below.",
+    "Blue above zero, orange below, grey at zero.",
     lambda: picture(smooth=True),
     _response,
     height=215,

@@ -15,6 +15,7 @@ class View:
     index: int = -1
     layer: int = 0  # by position
     unit: int = 0
+    outlined: bool = False  # whether the map of units points it out
 
     @property
     def frames(self) -> list[Frame]:
