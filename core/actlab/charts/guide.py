@@ -91,7 +91,10 @@ def _bars_chart(scale: str) -> Any:
     domain = alt.Scale(domain=[0, 1.1], nice=False) if share else alt.Scale()
     x = partial(alt.X, axis=None, scale=domain)
     place = alt.Y("place:N", title=None, sort=None, scale=alt.Scale(paddingInner=0.22))
-    rows = {"y": place.axis(labelLimit=140), "yOffset": alt.YOffset("series:N", sort=None)}
+    rows: dict[str, Any] = {
+        "y": place.axis(labelLimit=140),
+        "yOffset": alt.YOffset("series:N", sort=None),
+    }
     data = on("points").encode(**rows)
     numbers = _numbers("points", ".0%" if share else ".2f", align="left", baseline="middle", dx=5)
     return (

@@ -76,7 +76,7 @@ def step_gradient() -> Result:
     before = trained({k: e.replace(steps=0) for k, e in variants.items()}, weights=True)
     runs = trained(variants, frames=5, weights=True)
     names = [*(f"layer {n + 1}" for n in range(SMALL.depth)), "output"]
-    moved = {}
+    moved: dict[tuple[str, str], np.ndarray] = {}
     for label in variants:
         by_seed = np.array(list(map(_weights_moved, before[label], runs[label])))
         moved |= {(label, name): by_seed[:, index] for index, name in enumerate(names)}

@@ -37,7 +37,7 @@ def kept() -> Result:
 def _survival(cases: Mapping[str, tuple[str, str, str]], *, should_vanish: bool) -> Result:
     """A case is an activation, an initialisation, and what the textbook says of them."""
     variants = {k: DEEP.replace(activation=name, init=init) for k, (name, init, _) in cases.items()}
-    arriving = {}
+    arriving: dict[tuple[str, int], np.ndarray] = {}
     for label, runs in trained(variants).items():
         sizes = np.array([run.recording.by_layer("pre_grad_rms")[0] for run in runs])
         arriving |= {(label, n + 1): sizes[:, n] / sizes[:, -1] for n in range(DEEP.depth)}

@@ -79,7 +79,8 @@ def _deaths(faults: Faults, setup: str) -> Result:
 
 
 def rescue() -> Result:
-    faults, variants = {**BAD_STARTS, **RAW_INPUTS, **LARGE_STEPS}, {}
+    faults = {**BAD_STARTS, **RAW_INPUTS, **LARGE_STEPS}
+    variants: dict[tuple[str, str], Experiment] = {}
     for name in TO_RESCUE:
         faulty, sound = faults[name]
         variants |= {(k, name): e for k, e in each_activation(faulty, RECTIFIERS).items()}
