@@ -120,6 +120,8 @@ def test_every_spelling_of_an_activation_measures_the_same(between, reference, w
     [
         (lambda: lambda x: torch.where(x > 0, x, 0.0), "after a is written with"),
         (lambda: torch.jit.script(nn.ReLU()), "inside between"),
+        (lambda: lambda x: x * (1 + torch.erf(x / 2**0.5)), "written with erf"),
+        (lambda: torch.jit.trace(lambda x: x.relu(), torch.ones(1)), "input of b comes from"),
         (lambda: nn.GRUCell(16, 16), "gru_cell in between"),
     ],
 )
@@ -187,6 +189,12 @@ def test_a_filter_keeps_some_layers_and_says_so(watched):
     run = watched(Net(nn.Tanh()), options={"layers": "betw*"})
     assert run.recording.names == ["between"]
     assert "`layers=`" in run.recording.setup.unobserved[0]
+
+
+def test_a_flattened_convolution_has_a_unit_for_each_feature(watched):
+    conv = nn.Unflatten(1, (1, 8)), nn.Conv1d(1, 64, 7)  # as many channels as the batch has rows
+    run = watched(nn.Sequential(*conv, nn.Flatten(), nn.ReLU(), nn.Linear(128, 3)))
+    assert run.recording.sizes.tolist() == [128]
 
 
 def test_the_axis_of_units_can_be_chosen(watched):

@@ -22,12 +22,12 @@ VIEWS = TRANSPOSES | {
 }  # fmt: skip
 # What leaves a layer's output a pre-activation.
 CARRIERS = CHANNEL_NORMS | VIEWS | {
-    "layer_norm", "rms_norm", "dropout", "dropout1d", "dropout2d", "add", "iadd", "radd",
+    "layer_norm", "rms_norm", "dropout", "dropout1d", "dropout2d", "add", "iadd", "radd", "neg",
 }  # fmt: skip
 # Applied to a pre-activation, these are pieces of an activation that cannot be measured.
 SUSPECTS = frozenset({
     "where", "maximum", "minimum", "max", "min", "gt", "ge", "lt", "le", "heaviside", "clamp",
-    "clip", "pow", "square", "exp", "erf", "cos", "atan", "round", "floor",
+    "clip", "pow", "square", "exp", "cos", "atan", "round", "floor",
 })  # fmt: skip
 FUSED = frozenset({
     "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell",
@@ -61,6 +61,10 @@ class Flow(Notes[Origin]):
         name = self._parameters.get(id(tensor))
         return Origin(name) if name else self.get(tensor)
 
+    def is_stray(self, tensor: Tensor) -> bool:
+        """Whether it was computed from weights, in a way that was not heard."""
+        return tensor.grad_fn is not None and self.get(tensor) is None
+
     def weight_among(self, inputs: list[Tensor]) -> tuple[str, Tensor] | None:
         """The last matrix made of parameters alone: of attention's two, the one at its output."""
         for tensor in reversed(inputs):
@@ -90,7 +94,7 @@ class Flow(Notes[Origin]):
         pooled = "pool" in name or name in ("mean", "sum")
         sites = frozenset(() if pooled else (s for origin in signals for s in origin.sites))
         suspect = next((origin.suspect for origin in signals if origin.suspect), "")
-        if latest.fresh and name in SUSPECTS:
+        if name == "erf" or (latest.fresh and name in SUSPECTS):
             suspect = suspect or name
         squashed = name == "softmax" or (latest.squashed and name in VIEWS)
         for output in outputs:
@@ -99,11 +103,19 @@ class Flow(Notes[Origin]):
                 axis = 1 - output.ndim
             elif name in TRANSPOSES and source.ndim and output.ndim == source.ndim:
                 axis = _moved(source, latest.axis_in(source), output)
+            elif output.ndim != source.ndim and not _still_units(latest, output):
+                axis = 1 - output.ndim if output.ndim > 3 else -1
             whole = output.numel() == source.numel()  # a statistic of a layer is no activation
             self[output] = Origin(
                 latest.weight, latest.order, axis, latest.units,
                 fresh, sites, suspect * whole, squashed,
             )  # fmt: skip
+
+
+def _still_units(origin: Origin, reshaped: Tensor) -> bool:
+    """Whether the axis of the units survived a reshape. The first of a matrix is the batch."""
+    within = -origin.axis <= reshaped.ndim - (reshaped.ndim == 2)
+    return within and reshaped.shape[origin.axis] == origin.units
 
 
 def _moved(source: Tensor, axis: int, view: Tensor) -> int:

@@ -95,7 +95,10 @@ class Observer:
                 latest.measure_output()
             self.passes.append(Pass(module, self.anatomy.parameters, self.detail, self._guard))
         self._versions = _versions(args)
-        self.passes[-1].ended = False
+        current = self.passes[-1]
+        current.ended = False
+        for given in filter(current.flow.is_stray, tensors_in(args)):
+            current.flow.start(given, "", -1, fresh=False)
         self._thread = threading.get_ident()
         self.taps.listen(True)
 
@@ -137,6 +140,8 @@ class Observer:
         name = getattr(func, "__name__", "").strip("_")
         if name == "get":  # a property, such as .T or .shape
             name = getattr(getattr(func, "__self__", None), "__name__", "")
+        if name == "grad":  # `zero_grad` and clipping read it of every parameter
+            return func(*args, **kwargs)
         if name == "backward":
             self._around(None)
             result = func(*args, **kwargs)
@@ -207,6 +212,11 @@ class Observer:
             self._sight(current, before, made)
         elif name in LAYERS and (weight := current.flow.weight_among(inputs)):
             self._read_by_layer(current, inputs)
+            if self._stack and current.output_weight and any(map(current.flow.is_stray, inputs)):
+                current.unobserved.append(
+                    f"The input of {self.anatomy.layer_of(weight[0])} comes from code that cannot "
+                    "be followed, such as a TorchScript function."
+                )
             axis = 1 - weight[1].ndim if name.startswith("conv") else -1
             current.flow.start(outputs[0], weight[0], axis)
             current.output, current.output_weight = outputs[0], weight[0]

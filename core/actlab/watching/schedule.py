@@ -15,11 +15,11 @@ class Plan(NamedTuple):
 
 
 def after(step: int, rows_per_step: float, elapsed: float, planned: int | None) -> Plan:
-    """Gaps are two thirds of the step, then grow with its root, and at last are a hundredth: 22
-    frames in 2,000 steps and 250 in a million. Slow steps get more, to keep a page moving."""
+    """Gaps double, then grow with the root of the step, and at last are a hundredth of it: 18
+    frames in 2,000 steps and 210 in a million. Slow steps get more, to keep a page moving."""
     length = math.ceil(WINDOW_ROWS / max(rows_per_step, 1))
     length = min(max(length, WINDOW_STEPS[0]), WINDOW_STEPS[-1])
-    gap = 1.0 if step < EVERY_STEP else min(step * 2 / 3, max(8 * math.sqrt(step), step / 100))
+    gap = 1.0 if step < EVERY_STEP else min(step, max(10 * math.sqrt(step), step / 100))
     steps_in_time = max(PATIENCE, elapsed / 30) * (step + 1) / max(elapsed, 1e-9)
     due = step + int(min(gap, max(steps_in_time, 25 * length)))
     if planned and step < planned - 1:

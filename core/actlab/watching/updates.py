@@ -11,8 +11,8 @@ from actlab.watching.tensors import thinned
 
 ENTRIES = 1 << 16  # of a larger layer, evenly spaced units stand for the rest
 SPIKE = 10.0
-ALERT_STEPS = 64  # every step is read for this long, at the start and after a spike
-EVERY = 4  # steps, otherwise
+ALERT_STEPS = 32  # every step is read for this long, at the start and after a spike
+EVERY = 8  # steps, otherwise
 ACCELERATOR_EVERY = 16  # reading a number from an accelerator makes the loop wait
 
 
