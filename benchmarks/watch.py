@@ -8,6 +8,7 @@ TensorBoard records scalars and histograms at the steps where `watch` takes a fr
 """
 
 import argparse
+import gc
 import os
 import random
 import tempfile
@@ -96,9 +97,12 @@ class Trainer:
         torch.manual_seed(0)
         self.model = case.model()
         self.optimizer = torch.optim.Adam(self.model.parameters())
+        # Equal copies: of shared batches, whoever came first would warm the cache for the others.
+        self.batches = [(x := case.batch(), torch.randint(10, (len(x),))) for _ in range(BATCHES)]
         self.seconds = 0.0
 
-    def step(self, x: Tensor, y: Tensor) -> Tensor:
+    def step(self, step: int) -> Tensor:
+        x, y = self.batches[step % BATCHES]
         loss = F.cross_entropy(self.model(x), y)
         self.optimizer.zero_grad()
         loss.backward()
@@ -115,9 +119,9 @@ class Board:
         self.trainer, self.writer = trainer, SummaryWriter(folder)
         self.layers = {name: trainer.model.get_submodule(name) for name in feeders}
 
-    def record(self, step: int, x: Tensor, y: Tensor) -> None:
+    def record(self, step: int) -> None:
         handles = [self._hook(name, step) for name in self.layers]
-        self.writer.add_scalar("loss", self.trainer.step(x, y).item(), step)
+        self.writer.add_scalar("loss", self.trainer.step(step).item(), step)
         for handle in handles:
             handle.remove()
         for name, layer in self.layers.items():
@@ -145,7 +149,6 @@ class Board:
 
 def measure(case: Case, steps: int, clock: Callable[[], float]) -> tuple[dict[str, float], int]:
     """Seconds taken by each way of training, and the number of frames."""
-    batches = [(x := case.batch(), torch.randint(10, (len(x),))) for _ in range(BATCHES)]
     trainers = {name: Trainer(case) for name in ("plain", "watch", "tensorboard")}
 
     @contextmanager
@@ -166,7 +169,7 @@ def measure(case: Case, steps: int, clock: Callable[[], float]) -> tuple[dict[st
             first, calm = done, 0
             with charged("watch") as trainer:
                 while done < steps and calm < TURN:
-                    trainer.step(*batches[done % BATCHES])
+                    trainer.step(done)
                     calm = 0 if nn.modules.module._global_forward_hooks else calm + 1
                     done += 1
                 if done == steps:
@@ -177,9 +180,9 @@ def measure(case: Case, steps: int, clock: Callable[[], float]) -> tuple[dict[st
                 with charged(name) as trainer:
                     for step in range(first, done):
                         if name == "tensorboard" and step in frames:
-                            board.record(step, *batches[step % BATCHES])
+                            board.record(step)
                         else:
-                            trainer.step(*batches[step % BATCHES])
+                            trainer.step(step)
         with charged("tensorboard"):
             board.writer.close()
     if run.recording.setup.unobserved:
@@ -198,6 +201,7 @@ def main() -> None:
     print(f"{'model':<12} {'ms/step':>8} {'frames':>7} {'watch':>8} {'TensorBoard':>12}")
     for name in options.models:
         measure(CASES[name], 20, clock)  # imports and first calls, for all three alike
+        gc.collect()  # or the garbage of those imports is charged to whoever is running
         seconds, frames = measure(CASES[name], options.steps, clock)
         watch, board = (seconds[way] / seconds["plain"] - 1 for way in ("watch", "tensorboard"))
         per_step = 1000 * seconds["plain"] / options.steps
