@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils.hooks import RemovableHandle
 
 from actlab.watching import schedule
@@ -55,12 +56,13 @@ class Watcher:
         self._quiet_until = 0  # nothing but the tripwire needs attention before this step
         # A compiled training step must not trace the hooks.
         self._before = torch.compiler.disable(guard(self._before_step))
-        self._after = guard(self._after_step)
+        self._after = torch.compiler.disable(guard(self._after_step))
+        self._untraced = torch.compiler.disable(self._post_hook)
+        self._untap = torch.compiler.disable(self.sampler.observer.close)
         self._hooks: dict[str, RemovableHandle] = {}
 
     def start(self) -> None:
-        hook = torch.compiler.disable(self._post_hook)
-        self._hooks["after"] = self._optimizer.register_step_post_hook(hook)
+        self._hooks["after"] = self._optimizer.register_step_post_hook(self._post_hook)
         self._arm()
 
     def stop(self) -> None:
@@ -87,12 +89,15 @@ class Watcher:
                 self._unlogged.overall["loss"], self._unlogged = float(values["loss"]), None
 
     def _post_hook(self, *_: Any) -> None:
-        """Most steps end here."""
+        """Most steps end here, so it is spared the cost of `torch.compiler.disable`."""
+        if is_dynamo_compiling():
+            self._untraced()
+            return
         if getattr(self._optimizer, "found_inf", False):
             return  # a fused optimizer is called even when GradScaler skips the step
         self.step += 1
         if self._stopped:
-            self.sampler.observer.close()  # the mode cannot be removed from inside a fault in it
+            self._untap()  # the mode cannot be removed from inside a fault in it
         elif self.step >= self._quiet_until or (self._tripwire and self.step >= self._tripwire.due):
             self._after()
 
