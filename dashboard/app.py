@@ -5,7 +5,10 @@ import streamlit as st
 from actlab import resources
 from ui.worker import shared_worker
 
-shared_worker()  # first, so that torch loads while the page does
+shared_worker()  # before the other imports, so that torch loads while the page does
+
+from ui import link, show  # noqa: E402
+from ui.tab import current  # noqa: E402
 
 LOGO = resources.folder("assets") / "logo.svg"
 PAGES = {
@@ -18,6 +21,8 @@ PAGES = {
 
 st.set_page_config("Activation Lab", LOGO, layout="wide")
 st.logo(LOGO)
+show.styles()
+link.read(current())
 pages = [
     st.Page(f"app_pages/{name}.py", title=title, icon=f":material/{icon}:")
     for name, (title, icon) in PAGES.items()

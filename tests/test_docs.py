@@ -8,6 +8,9 @@ import pytest
 from typer.testing import CliRunner
 
 from actlab import cli
+from actlab.data import BUILT_IN
+from actlab.experiment import Experiment, choices
+from actlab.formula import FUNCTIONS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,7 +20,9 @@ def examples(page):
     return re.findall(r"^```(python|console)\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page)], ids=lambda page: page.name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "example"}
@@ -34,3 +39,9 @@ def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.S)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_reference_names_every_setting_choice_and_function():
+    named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "reference.md").read_text("utf-8")))
+    values = {value for name in Experiment.model_fields for value in choices(name)}
+    assert {*Experiment.model_fields, *values, *BUILT_IN, *FUNCTIONS} - named == set()

@@ -17,7 +17,8 @@ USUAL_ACTIVATIONS = "relu, sigmoid, tanh, leaky_relu, swish, step"
 
 tab = current()
 study = tab.part(Comparison)
-extras = settings.open_page(tab)
+extras = tab.extras
+settings.take_changes(tab)
 
 with st.container(horizontal=True, vertical_alignment="bottom"):
     name = varying.setting(extras, "vary", "Compare", "activation")

@@ -4,7 +4,7 @@ import streamlit as st
 
 from actlab.guide import advice
 from actlab.guide.claims import CHAPTERS
-from ui import guide, guide_claims, guide_curves, link
+from ui import guide, guide_claims, guide_curves
 from ui.tab import current
 
 SECTIONS = {
@@ -15,7 +15,6 @@ SECTIONS = {
 }
 
 tab = current()
-link.read(tab)  # or the Lab would read its own empty address, and drop what it was sent
 state = tab.part(guide.Guide)
 guide.styles()
 

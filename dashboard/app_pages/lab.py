@@ -28,7 +28,8 @@ name, key = scenario_in_hand()
 if (chosen := st.session_state.get(key, name)) != name:
     tab.use(SCENARIOS[chosen].experiment if chosen else tab.experiment)
     lab.start(tab.experiment)  # pressing the one in hand starts it again
-lab.follow(settings.open_page(tab).pop("run", None))
+settings.take_changes(tab)
+lab.follow(tab.extras.pop("run", None))
 with st.container():
     transport.take_changes(lab)
     if lab.job and lab.job.error:

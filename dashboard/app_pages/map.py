@@ -19,7 +19,8 @@ MOST_CELLS = 10_000
 
 tab = current()
 study = tab.part(PhaseMap)
-extras = settings.open_page(tab)
+extras = tab.extras
+settings.take_changes(tab)
 
 with st.container(horizontal=True, vertical_alignment="bottom"):
     across = varying.setting(extras, "across", "Across", "lr")

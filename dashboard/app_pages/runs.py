@@ -19,7 +19,6 @@ WATCH = "with actlab.watch(model, optimizer):\n    ...  # your training loop, un
 
 tab, state = current(), st.session_state
 library = tab.part(Library)
-show.styles()
 
 
 def import_zip() -> None:

@@ -78,7 +78,6 @@ def _beside(name: str) -> str:
 
 
 def styles() -> None:
-    show.styles()
     st.html(f"<style>{_beside('guide.css')}</style>")
 
 

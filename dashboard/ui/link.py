@@ -40,16 +40,16 @@ def parse(link: dict[str, str]) -> Experiment:
     )
 
 
-def read(tab: Tab) -> dict[str, str]:
+def read(tab: Tab) -> None:
     """Take the link that opened this tab, once: later reruns may carry an address that is stale."""
-    if tab.extras is None:
+    if not tab.opened:
         link = st.query_params.to_dict()
         try:
             tab.experiment = parse(link)
         except InputError as error:
             tab.refused_link, link = f"This link was not used. {error}", {}
         tab.extras = {name: text for name, text in link.items() if name in EXTRAS}
-    return tab.extras
+        tab.opened = True
 
 
 def write(tab: Tab, **extras: object) -> None:

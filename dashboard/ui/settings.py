@@ -13,7 +13,7 @@ from actlab.errors import InputError
 from actlab.experiment import Experiment, choices, parse_setting
 from actlab.initialisers import INITIALISERS
 from actlab.studies.axes import show as show_value
-from ui import link, show, uploads
+from ui import show, uploads
 from ui.tab import Tab
 
 RATES = [float(f"{digit}e{power}") for power in range(-6, 1) for digit in (1, 3)] + [10.0]
@@ -37,10 +37,8 @@ AS_TEXT = ("activation", "width", "device")
 CONTROLLED = (*IN_VIEW, *(name for names in MORE.values() for name in names))
 
 
-def open_page(tab: Tab) -> dict[str, str]:
-    """Bring the tab's experiment up to date with its link and its controls. Returns the extras."""
-    show.styles()
-    extras = link.read(tab)
+def take_changes(tab: Tab) -> None:
+    """Bring the tab's experiment up to date with its controls."""
     text = tab.experiment.to_text()
     tab.shown = tab.shown or {
         name: text[name] if name in AS_TEXT else getattr(tab.experiment, name)
@@ -61,7 +59,6 @@ def open_page(tab: Tab) -> dict[str, str]:
         show.problem(refused)
     else:
         st.empty()  # keeps everything below in its place
-    return extras
 
 
 def sidebar(tab: Tab, varied: Collection[str] = ()) -> None:

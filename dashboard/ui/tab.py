@@ -17,7 +17,8 @@ T = TypeVar("T")
 class Tab:
     experiment: Experiment = field(default_factory=Experiment)
     jobs: dict[str, Job] = field(default_factory=dict)  # one to a slot; the newest wins
-    extras: dict[str, str] | None = None  # the pages' own choices; None until the link is read
+    opened: bool = False  # whether its link has been read
+    extras: dict[str, str] = field(default_factory=dict)  # the pages' own choices, as in a link
     shown: dict[str, Any] = field(default_factory=dict)  # the controls' values, as last seen
     edition: int = 0
     refused_link: str | None = None  # why the link that it was opened with could not be used

@@ -64,6 +64,27 @@ def test_a_map_can_be_cancelled_and_resumed(visit):
     expect(tab.page.get_by_text("192 of 192 runs")).to_be_visible()
 
 
+def test_the_guide_tests_a_claim_and_a_typed_formula(visit):
+    tab = visit("guide")
+    claim = tab.page.locator(".st-key-claim_step")
+    claim.get_by_role("button", name="Show me").click()
+    expect(claim.locator(".al-result")).to_contain_text("It holds")
+    tab.page.get_by_role("slider").first.press("End")
+    expect(tab.page.get_by_text("Steepest slope: 0.00017")).to_be_visible()
+
+    tab.page.get_by_text("Your own formula").click()
+    formula = tab.page.get_by_role("textbox", name="Formula of x")
+    formula.fill("sigmod(x)")
+    formula.press("Enter")
+    expect(tab.alert).to_contain_text("did you mean sigmoid?")
+    formula.fill("x*sin(x)")
+    formula.press("Enter")
+    expect(tab.alert).to_have_count(0)
+    tab.button("Train with it in the Lab").click()
+    tab.awaits_link("activation", "x*sin(x)")
+    tab.says("Step")
+
+
 def test_runs_are_imported_renamed_overlaid_and_deleted(visit, server, tmp_path):
     first = actlab.train(
         actlab.Experiment(**SMALL), folder=server.home / "runs" / "20200101-000000-0000000a"
@@ -95,6 +116,8 @@ def test_runs_are_imported_renamed_overlaid_and_deleted(visit, server, tmp_path)
     tab.button("Delete for good").click()
     tab.awaits_link("run", first.folder.name)
     assert not imported.exists()
+    tab.button("Open in the Lab").click()
+    tab.awaits_link("dataset", "moons")
 
 
 def test_a_watched_model_is_followed_from_another_process(visit, server, monkeypatch):
