@@ -73,7 +73,7 @@ def examine(case: Case, options: argparse.Namespace) -> dict[str, Any]:
 
 def share(name: str, flags: pd.Series) -> None:
     if len(flags):
-        print(f"{name}: {int(flags.sum())} of {len(flags)}, {flags.mean():.1%}")
+        print(f"{name}: {flags.astype(bool).sum()} of {len(flags)}, {flags.mean():.1%}")
 
 
 def report(rows: pd.DataFrame) -> None:
