@@ -1,6 +1,7 @@
 """What the network and its units compute over the whole of a 1-D or 2-D input."""
 
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,6 +13,8 @@ from actlab.recording import Plot
 SIDE = 32  # of the 2-D grid; units' responses take every second point
 LINE = 128  # points along one input
 POINTS = 300  # training rows drawn under the fit
+
+_grids: WeakKeyDictionary[Split, np.ndarray] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,13 @@ def plot(split: Split) -> Plot | None:
 
 def grid(split: Split) -> np.ndarray:
     """The points to draw: in 2-D, row by row from the top left, at the centres of the pixels."""
-    low, high = _corners(split)
-    if split.inputs == 1:
+    if split not in _grids:
+        _grids[split] = _grid(*_corners(split))
+    return _grids[split]
+
+
+def _grid(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    if len(low) == 1:
         return np.linspace(low, high, LINE, dtype=np.float32)
     across, up = (low + (np.arange(SIDE)[:, None] + 0.5) / SIDE * (high - low)).T
     return np.stack(np.meshgrid(across, up[::-1]), axis=-1).reshape(-1, 2).astype(np.float32)

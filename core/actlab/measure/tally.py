@@ -83,17 +83,20 @@ def _spread(rows: Tensor, count: int) -> Tensor:
 
 def _histograms(pre: Tensor, out: Tensor, curve: Curve) -> np.ndarray:
     rows = max(1, HISTOGRAM_VALUES // pre.shape[1])
-    counts = [
-        torch.histc(_spread(values, rows).double().clamp(low, high), BINS, low, high)
-        for values, (low, high) in ((pre, (-REACH, REACH)), (out, curve.span))
-    ]
-    return torch.stack(counts).float().cpu().numpy()
+    counts = np.empty((2, BINS), dtype=np.float32)
+    for own, values, (low, high) in zip(
+        counts, (pre, out), ((-REACH, REACH), curve.span), strict=True
+    ):
+        places = _spread(values, rows).double().sub(low).mul_(BINS / (high - low))
+        bins = places.clamp_(0, BINS - 1).nan_to_num_(BINS).long().cpu().numpy()
+        own[:] = np.bincount(bins.ravel(), minlength=BINS)[:BINS]  # twice as fast as histc
+    return counts
 
 
 def norm(values: Tensor) -> float:
     """The L2 norm, right for entries of 1e-25 and of 1e20; NaN if any entry is not finite."""
     flat = values.reshape(-1).double()
-    size = math.sqrt(torch.dot(flat, flat))
+    size = math.sqrt(torch.dot(flat, flat).item())
     return size if math.isfinite(size) else math.nan
 
 
