@@ -25,10 +25,14 @@ def padded(length: int) -> int:
     return -(-length // ALIGN) * ALIGN
 
 
-def buffer(like: Tensor, *dims: int) -> Tensor:
-    """Zeros of (members, *dims) for the members of `like`, each block aligned."""
+def buffers(like: Tensor, count: int, *dims: int) -> Tensor:
+    """Zeros of (count, members, *dims) for the members of `like`, each member's block aligned."""
     length = math.prod(dims)
-    return like.new_zeros(len(like), padded(length))[:, :length].unflatten(1, dims)
+    return like.new_zeros(count, len(like), padded(length))[..., :length].unflatten(2, dims)
+
+
+def buffer(like: Tensor, *dims: int) -> Tensor:
+    return buffers(like, 1, *dims)[0]
 
 
 def run(calls: Iterable[Call]) -> None:
@@ -38,6 +42,9 @@ def run(calls: Iterable[Call]) -> None:
 
 def bind(kernel: Callable[..., Any], out: Tensor, *inputs: Tensor, **options: Any) -> list[Call]:
     """Calls of a product, sum or softmax: one for all members, or one each."""
+    if kernel is torch.bmm and not out.is_contiguous() and out[0].numel() % ALIGN == 0:
+        staged = out.new_empty(out.shape)  # BLAS takes a whole batch only into one block
+        return [*bind(kernel, staged, *inputs), partial(out.copy_, staged)]
     layouts = tuple((tensor.shape, tensor.stride()) for tensor in (out, *inputs))
     if len(out) == 1 or not out.is_cpu or _shareable(kernel, layouts, out.dtype, **options):
         return [partial(kernel, *inputs, **options, out=out)]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from actlab.activations import ACTIVATIONS
-from actlab.engine.kernels import Call, bind, bind_elementwise, buffer
+from actlab.engine.kernels import Call, bind, bind_elementwise, buffer, buffers
 from actlab.engine.modules import activation_module
 from actlab.engine.shape import Shape
 from actlab.measure.curve import slope
@@ -70,8 +70,11 @@ class Network:
         masks = self.masks.split([rows * width * dropout for width in shape.widths], dim=1)
         shared = {width: [new(rows, width) for _ in range(3)] for width in set(shape.widths)}
         self.hidden: list[Hidden] = []
-        for layer, width in enumerate(shape.widths):
-            pre, out = new(rows, width), new(rows, width)
+        # Neighbouring layers of one width lie in one block, so that they can be measured together.
+        runs = [(len(list(layers)), width) for width, layers in groupby(shape.widths)]
+        self.stacks = [[buffers(params, n, rows, width) for _ in range(2)] for n, width in runs]
+        pairs = (pair for stack in self.stacks for pair in zip(*stack, strict=True))
+        for layer, (width, (pre, out)) in enumerate(zip(shape.widths, pairs, strict=True)):
             reduced = {"batch": (1, width), "layer": (rows, 1), "none": (0,)}[shape.norm]
             self.hidden.append(
                 Hidden(

@@ -1,7 +1,7 @@
 """Takes one member's frame, on fixed rows, with dropout off. It works on a copy of the weights."""
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, groupby
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,10 +19,11 @@ from actlab.engine.shape import PROBE_ROWS, Shape
 from actlab.engine.weights import kinds_of
 from actlab.measure import task
 from actlab.measure.frame import frame
-from actlab.measure.tally import Tally, count_regions, effective_rank, norm, tally
-from actlab.recording import Frame
+from actlab.measure.tally import Tally, count_regions, effective_rank, norm, tally_stack
+from actlab.recording import Curve, Frame
 
 LINEAR_FIT_INPUTS = 2048  # with more inputs than rows, a linear fit says nothing
+STACK_VALUES = 1 << 17  # layers are measured together as far as they stay in the cache
 
 _yardsticks: WeakKeyDictionary[Split, dict[str, dict[str, float]]] = WeakKeyDictionary()
 
@@ -41,14 +42,12 @@ class Probe:
         self, population: Population, member: int, *, last: bool, detail: pictures.Detail
     ) -> Frame:
         split, network = self._load(population, member), self._network
-        curves = [curve_of(*kind) for (kind,) in self._kinds]
-        forward = self._program(network)
-        tallies, ranks = [], []
-        for hidden, curve, calls in zip(network.hidden, curves, forward, strict=False):
-            run(calls)
-            tallies.append(tally(hidden.pre[0], hidden.out[0], curve, histograms=detail.pictures))
-            ranks.append(effective_rank(hidden.out[0]) if detail.rank else np.nan)
+        forward, tallies = self._program(network), list[Tally]()
+        for layers, pre, out, curve in self._stacks():
+            run(chain(*forward[layers]))
+            tallies += tally_stack(pre, out, curve, histograms=detail.pictures)
         run(forward[-1])
+        ranks = [effective_rank(h.out[0]) if detail.rank else np.nan for h in network.hidden]
 
         overall = self._overall(split, last)
         overall["lr"] = float(f"{float(population.lr[member]):.7g}")  # 0.1, not 0.10000000149
@@ -113,6 +112,20 @@ class Probe:
                 else network.forward(self._kinds)
             )
         return self._programs[key]
+
+    def _stacks(self) -> Iterator[tuple[slice, Tensor, Tensor, Curve]]:
+        """Runs of layers with one width and activation: which, their buffers, and their curve."""
+        first = 0
+        for pre, out in self._network.stacks:
+            most, start = max(1, STACK_VALUES // pre[0].numel()), 0
+            for (kind,), alike in groupby(self._kinds[first : first + len(pre)]):
+                end = start + len(list(alike))
+                for low in range(start, end, most):
+                    own = slice(low, min(low + most, end))
+                    layers = slice(first + own.start, first + own.stop)
+                    yield layers, pre[own, 0], out[own, 0], curve_of(*kind)
+                start = end
+            first += len(pre)
 
     def _gradients(self) -> dict[str, np.ndarray]:
         """By layer, the output layer last."""

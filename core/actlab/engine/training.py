@@ -36,6 +36,7 @@ class Training:
     """Trains experiments of one `Shape` together, and appends to each member's recording.
 
     A `bare` training keeps no pictures, ranks or weights: it is for runs that only need a verdict.
+    Without `replay`, pictures are as rare as ranks: in every tenth frame and the last.
     """
 
     def __init__(
@@ -44,11 +45,12 @@ class Training:
         *,
         frames: int | None = None,
         bare: bool = False,
+        replay: bool = True,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.shape = shape = Shape.of(experiments[0])
         shape.check_resources(len(experiments))
-        self._bare = bare
+        self._bare, self._replay = bare, replay
         self._schedule = schedule.frame_steps(
             shape.steps, max(2, frames or schedule.default_count(shape.steps))
         )
@@ -154,7 +156,11 @@ class Training:
         if not frames or frames[-1].step != self.step:
             rank = last or len(frames) % RANK_EVERY == 0
             responses = rank or len(frames) * sum(self.shape.widths) < RESPONSE_BUDGET
-            detail = pictures.Detail() if self._bare else pictures.Detail(True, rank, responses)
+            detail = (
+                pictures.Detail()
+                if self._bare
+                else pictures.Detail(rank or self._replay, rank, responses)
+            )
             frames.append(self._probe.frame(self.population, index, last=last, detail=detail))
             self.population.peaks[index] = 0
         return frames[-1]

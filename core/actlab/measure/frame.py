@@ -1,6 +1,7 @@
 """Tallies in, one frame out."""
 
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 
 import numpy as np
 
@@ -50,7 +51,8 @@ def frame(
         layers["act_std"] = np.sqrt(np.maximum(layers["act_std"] - layers["act_mean"] ** 2, 0))
         layers["signal"] = np.sqrt(layers["signal"])
         layers["act_max"] = np.array([tally.peak for tally in tallies])
-        layers["duplicates"] = np.array([_duplicates(tally.sample) for tally in tallies])
+        alike = groupby((tally.sample for tally in tallies), key=np.shape)
+        layers["duplicates"] = np.hstack([_duplicates(np.array([*own])) for _, own in alike])
         # NaN compares false, so a diverged layer would read as 0% or 100% dead. It is neither.
         broken = ~np.isfinite(by_layer(means.sum(axis=0)))
 
@@ -78,9 +80,9 @@ def frame(
     )
 
 
-def _duplicates(sample: np.ndarray) -> float:
-    """Copies lie side by side once units are sorted by their sum over the sample's rows."""
-    ordered = sample[:, sample.sum(axis=0).argsort()]
-    gaps = np.abs(ordered[:, 1:] - ordered[:, :-1]).max(axis=0)
-    spread = np.abs(ordered[:, 1:] - ordered[:1, 1:]).max(axis=0)
-    return float(np.count_nonzero(gaps <= COPY * spread) / sample.shape[1])
+def _duplicates(samples: np.ndarray) -> np.ndarray:
+    """Of (layers, rows, units). Copies lie side by side once units are sorted by their sums."""
+    ordered = np.take_along_axis(samples, samples.sum(axis=1, keepdims=True).argsort(), axis=2)
+    gaps = np.abs(ordered[..., 1:] - ordered[..., :-1]).max(axis=1)
+    spread = np.abs(ordered[..., 1:] - ordered[:, :1, 1:]).max(axis=1)
+    return (gaps <= COPY * spread).sum(axis=1) / samples.shape[2]

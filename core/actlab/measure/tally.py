@@ -43,30 +43,37 @@ class Tally:
 
 def tally(pre: Tensor, out: Tensor, curve: Curve, *, histograms: bool = True) -> Tally:
     """Tally pre-activations and outputs, both (rows, units)."""
-    sums = out.new_empty((4, out.shape[1]), dtype=torch.float64)
-    sums[0] = pre.sum(0)
+    return tally_stack(pre[None], out[None], curve, histograms=histograms)[0]
+
+
+def tally_stack(pre: Tensor, out: Tensor, curve: Curve, *, histograms: bool) -> list[Tally]:
+    """Several like layers, (layers, rows, units), in one go: small ones are mostly overhead."""
+    sums = out.new_empty((4, len(out), out.shape[2]), dtype=torch.float64)
+    sums[0] = pre.sum(1)
     wide = out.to(torch.float64, copy=True)  # float32 squares vanish at 1e-23 and overflow at 1e19
-    torch.sum(wide, 0, out=sums[1])
-    torch.sum(wide.abs_(), 0, out=sums[2])
-    torch.sum(wide.mul_(wide), 0, out=sums[3])
-    return Tally(
-        len(pre),
+    torch.sum(wide, 1, out=sums[1])
+    torch.sum(wide.abs_(), 1, out=sums[2])
+    torch.sum(wide.mul_(wide), 1, out=sums[3])
+    parts = zip(
         count_regions(pre, curve),
-        sums.cpu().numpy(),
-        float(out.amax()),
+        sums.cpu().numpy().swapaxes(0, 1),
+        out.amax((1, 2)).tolist(),
         _spread(pre, SAMPLE_ROWS).to("cpu", torch.float64, copy=True).numpy(),
-        _histograms(pre, out, curve) if histograms else None,
+        _histograms(pre, out, curve) if histograms else [None] * len(pre),
+        strict=True,
     )
+    return [Tally(pre.shape[1], *own) for own in parts]
 
 
 def count_regions(pre: Tensor, curve: Curve) -> np.ndarray:
-    """On how many rows each unit lay in each of REGIONS."""
-    below = np.full((len(curve.segments), pre.shape[1]), float(len(pre)))
+    """Rows on which each unit lay in each region: (..., rows, units) to (..., REGIONS, units)."""
+    *layers, rows, units = pre.shape
+    below = np.full((*layers, len(curve.segments), units), float(rows))
     # Comparing into floats and summing those is several times faster than summing booleans.
-    hits = torch.empty_like(pre, dtype=torch.float64 if len(pre) >= 2**24 else torch.float32)
+    hits = torch.empty_like(pre, dtype=torch.float64 if rows >= 2**24 else torch.float32)
     for index, segment in enumerate(curve.segments[:-1]):
         compare = torch.le if segment.closed else torch.lt
-        below[index] = compare(pre, segment.end, out=hits).sum(0).cpu().numpy()
+        below[..., index, :] = compare(pre, segment.end, out=hits).sum(-2).cpu().numpy()
     return _region_matrix(curve.segments) @ below
 
 
@@ -77,20 +84,19 @@ def _region_matrix(segments: tuple) -> np.ndarray:
     return -np.diff(inside, axis=1, append=0)
 
 
-def _spread(rows: Tensor, count: int) -> Tensor:
-    return rows[:: max(1, len(rows) // count)][:count]
+def _spread(stack: Tensor, rows: int) -> Tensor:
+    return stack[:, :: max(1, stack.shape[1] // rows)][:, :rows]
 
 
 def _histograms(pre: Tensor, out: Tensor, curve: Curve) -> np.ndarray:
-    rows = max(1, HISTOGRAM_VALUES // pre.shape[1])
-    counts = np.empty((2, BINS), dtype=np.float32)
-    for own, values, (low, high) in zip(
-        counts, (pre, out), ((-REACH, REACH), curve.span), strict=True
-    ):
+    """(layers, 2, BINS). NaN goes into one more bin, which is dropped."""
+    rows = max(1, HISTOGRAM_VALUES // pre.shape[2])
+    counts = []
+    for values, (low, high) in ((pre, (-REACH, REACH)), (out, curve.span)):
         places = _spread(values, rows).double().sub(low).mul_(BINS / (high - low))
-        bins = places.clamp_(0, BINS - 1).nan_to_num_(BINS).long().cpu().numpy()
-        own[:] = np.bincount(bins.ravel(), minlength=BINS)[:BINS]  # twice as fast as histc
-    return counts
+        bins = places.clamp_(0, BINS - 1).nan_to_num_(BINS).long().flatten(1).cpu().numpy()
+        counts.append([np.bincount(own, minlength=BINS)[:BINS] for own in bins])
+    return np.array(counts, dtype=np.float32).swapaxes(0, 1)
 
 
 def norm(values: Tensor) -> float:

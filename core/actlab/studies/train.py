@@ -30,8 +30,11 @@ class Session:
         *,
         frames: int | None = None,
         bare: bool = False,
+        replay: bool = True,
     ) -> None:
-        self.training = Training([located(e) for e in experiments], frames=frames, bare=bare)
+        self.training = Training(
+            [located(e) for e in experiments], frames=frames, bare=bare, replay=replay
+        )
         self.runs = [Run(member.recording, member.experiment) for member in self.training.members]
         self._saved_at = -WEIGHTS_EVERY
         for run, member in zip(self.runs, self.training.members, strict=True):
@@ -85,8 +88,8 @@ def located(experiment: Experiment) -> Experiment:
 def train_together(
     experiments: Sequence[Experiment], frames: int | None = None, bare: bool = False
 ) -> list[Run]:
-    """Train experiments of one shape to the end, in memory."""
-    with Session(experiments, frames=frames, bare=bare) as session:
+    """Train experiments of one shape to the end, in memory, with few pictures."""
+    with Session(experiments, frames=frames, bare=bare, replay=False) as session:
         for _ in session:
             pass
     return session.runs
