@@ -64,7 +64,7 @@ def first_cells(page: Page) -> float:
     page.get_by_text("256 of 256 runs").wait_for()
     driver.nudge(page, "set_bias", 1)
     page.wait_for_function(
-        r"/\b(?!0|256)\d+ of 256 runs/.test(document.body.textContent)", polling=30
+        r"/^(?!0|256)\d+ of 256 runs/m.test(document.body.innerText)", polling=30
     )
     return page.evaluate("performance.now() - pressed") / 1000
 

@@ -23,19 +23,15 @@ Source = Callable[[], tuple[Run, int] | None]  # the run on screen and its frame
 def first_screen(
     source: Source, live: Callable[[], bool], under_verdict: Callable[[], None] | None = None
 ) -> None:
-    verdict = st.container()
-    verdict.empty()
-    if under_verdict:
-        with st.container():
-            under_verdict()
-
     def draw() -> None:
         if (shown := source()) is None:
-            verdict.html("<div class='al-verdict'>Starting…</div>" if live() else "<div></div>")
+            st.html("<div class='al-verdict'>Starting…</div>" if live() else "<div></div>")
             return
         run, index = shown
-        with verdict:
-            show.part("verdict", _diagnosis(run, index), summary.progress(run, index))
+        show.part("verdict", _diagnosis(run, index), summary.progress(run, index))
+        if under_verdict:
+            with st.container():
+                under_verdict()
         if run.recording.setup.layers:
             view = View(run.recording, index, outlined=True)
             show.row(board.FIRST_ROW, view)

@@ -33,7 +33,7 @@ def button(lab: Lab) -> None:
 def panel(lab: Lab) -> None:
     job = lab.tab.jobs.get("fixes")
     if lab.applied:
-        show.ticking(lambda: _before_and_after(lab), 0.5, lab.moving)
+        _before_and_after(lab)
     elif job or (lab.run and lab.current and lab.run.fixes):
         show.ticking(lambda: _trials(lab), 0.5, lambda: job is not None and not job.ended)
 

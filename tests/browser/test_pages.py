@@ -57,7 +57,7 @@ def test_a_cell_of_the_map_opens_as_that_very_run(visit):
 
 
 def test_a_map_can_be_cancelled_and_resumed(visit):
-    tab = visit("map", **SMALL | {"steps": 1500}, across_values="0.001..1/12")
+    tab = visit("map", **SMALL | {"steps": 800}, across_values="0.001..1/12")
     tab.button("Cancel").click()
     expect(tab.page.get_by_text("192 of 192 runs")).to_have_count(0)
     tab.button("Resume").click()

@@ -6,6 +6,14 @@ from playwright.sync_api import expect
 from benchmarks import driver
 
 SMALL = {"dataset": "wine", "depth": 2, "width": 8, "steps": 40}
+# Ten presses in five seconds, from inside the page, so that all tabs are at it together.
+PRESS_KEYS = """(slider, keys) => {
+  keys.forEach((key, n) => setTimeout(() => {
+    for (const type of ["keydown", "keyup"])
+      slider.dispatchEvent(new KeyboardEvent(type, {key, bubbles: true}));
+    window.pressedAll = n == keys.length - 1;
+  }, 500 * n));
+}"""
 
 
 def test_five_tabs_and_fifty_changes_mix_nothing_up(visit):
@@ -13,8 +21,12 @@ def test_five_tabs_and_fifty_changes_mix_nothing_up(visit):
     for tab in tabs:
         tab.says("Step")
     moves = random.Random(0)
-    for _ in range(50):
-        driver.nudge(moves.choice(tabs).page, "set_bias", moves.choice([-1, 1]))
+    for tab in tabs:
+        keys = [moves.choice(["ArrowLeft", "ArrowRight", "ArrowRight"]) for _ in range(10)]
+        driver.control(tab.page, "set_bias").get_by_role("slider").evaluate(PRESS_KEYS, keys)
+    tabs[0].page.wait_for_timeout(5000)
+    for tab in tabs:
+        tab.page.wait_for_function("window.pressedAll")
     tabs.pop().page.close()
     for seed, tab in enumerate(tabs):
         shown = driver.control(tab.page, "set_bias").get_by_test_id("stSliderThumbValue")
@@ -24,6 +36,7 @@ def test_five_tabs_and_fifty_changes_mix_nothing_up(visit):
         experiment = tab.run().experiment
         assert (experiment.seed, experiment.bias) == (seed, bias)
         expect(tab.alert).to_have_count(0)
+    assert len({tab.link["bias"] for tab in tabs}) > 1
 
 
 def test_a_huge_network_holds_nobody_up_and_a_killed_worker_is_replaced(visit, server):

@@ -20,7 +20,10 @@ def test_each_run_equals_the_run_alone():
     axes = {"activation": ["relu", "sin(x)"], "norm": ["none", "layer"], "seed": range(2)}
     for run, values in zip(compare(BASE, **axes), product(*axes.values()), strict=True):
         assert run.experiment == BASE.replace(**dict(zip(axes, values, strict=True)))
-        assert_same_run(run, train(run.experiment))
+        alone = train(run.experiment)
+        for frame in alone.recording.frames[1:-1]:  # a comparison keeps fewer pictures
+            frame.pictures.clear()
+        assert_same_run(run, alone)
 
 
 def test_own_init_yields_only_to_an_axis_of_inits():

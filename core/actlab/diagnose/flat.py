@@ -41,6 +41,11 @@ def dying_units(e: Evidence) -> Symptom | None:
         what = f"lost {now[first] - off[0, first]:.0%} of its units, "
         what += f"most of them {words.between(start, end)}"
         reason, advice = _killer(e, start, end)
+    elif np.isnan(highest(off[0])):  # a watched layer may not have run at the start
+        first = int(hurt[0])
+        start = e.onset(off[:, first] >= DAMAGED / 2)
+        what = "had lost units when it was first seen"
+        reason, advice = _killer(e, int(e.steps[0]), start)
     else:
         first = int(np.argmax(off[0] >= min(BLOCKED, highest(off[0]))))
         start = int(e.steps[0])
