@@ -44,7 +44,7 @@ def dying_relus(page: Page) -> None:
 def main(page: Page, url: str) -> None:
     FOLDER.mkdir(exist_ok=True)
     page.goto(url + "?lr=0.1")
-    page.locator("button:enabled", has_text="Try fixes").wait_for()
+    page.locator("button:enabled", has_text="Try fixes").first.wait_for()
     dying_relus(page)
     driver.control(page, "scrubber").get_by_role("slider").press("End")
     page.get_by_role("button", name="Try fixes").click()

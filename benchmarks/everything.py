@@ -57,7 +57,7 @@ class Visitor:
     def train(self, **link: object) -> None:
         self.open("", "Pause", **link)
         self.page.get_by_text("Max", exact=True).click()
-        self.page.locator("button:enabled", has_text="Try fixes").wait_for()
+        self.page.locator("button:enabled", has_text="Try fixes").first.wait_for()
 
     def press(self, button: str, until: str) -> None:
         self.page.get_by_role("button", name=button).click()

@@ -25,10 +25,12 @@ def loops(members: Sequence[plain.Settings], logging: str) -> baselines.Job:
 
 
 def vmap(members: Sequence[plain.Settings], frames: int, sizes: Sequence[int]) -> baselines.Job:
-    trial = [own | {"steps": own["steps"] // 5} for own in members]
+    """Its options are chosen on a shorter job with the same share of frames."""
+    shorter = max(5, members[0]["steps"] // 200)
+    trial = [own | {"steps": own["steps"] // shorter} for own in members]
     return baselines.at_its_best(
         partial(baselines.ensemble, members, frames),
-        partial(baselines.ensemble, trial, max(1, frames // 5)),
+        partial(baselines.ensemble, trial, max(1, frames // shorter)),
         size=sizes,
     )
 

@@ -7,6 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+ROUNDS = 3
+LONG_SECONDS = 10  # a job this long evens out the noise by itself, and runs once
+
 
 def seconds(job: Callable[[], object]) -> float:
     began = time.perf_counter()
@@ -14,10 +17,14 @@ def seconds(job: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def side_by_side(jobs: Mapping[str, Callable[[], object]], rounds: int = 3) -> dict[str, float]:
+def side_by_side(jobs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     """Each job's median time. The jobs take turns, so that a busy moment costs them all alike."""
-    times = [{name: seconds(job) for name, job in jobs.items()} for _ in range(rounds)]
-    return {name: statistics.median(own[name] for own in times) for name in jobs}
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    for _ in range(ROUNDS):
+        for name, job in jobs.items():
+            if max(times[name], default=0) < LONG_SECONDS:
+                times[name].append(seconds(job))
+    return {name: statistics.median(own) for name, own in times.items()}
 
 
 def row(*cells: object) -> None:

@@ -31,7 +31,7 @@ def race(name: str, shape: plain.Settings, rivals: list[str]) -> list[list[float
     ratios = []
     for optimizer, lr in OPTIMIZERS.items():
         settings = shape | {"optimizer": optimizer, "lr": lr, "steps": STEPS}
-        trial = settings | {"steps": 150}
+        trial = settings | {"steps": 100}
         ours(trial)
         jobs = {
             rival: baselines.at_its_best(
@@ -40,8 +40,7 @@ def race(name: str, shape: plain.Settings, rivals: list[str]) -> list[list[float
             )
             for rival in rivals
         }
-        slow = {"TensorBoard": jobs.pop("TensorBoard")} if "TensorBoard" in jobs else {}
-        times = side_by_side({"ours": partial(ours, settings), **jobs}) | side_by_side(slow, 1)
+        times = side_by_side({"ours": partial(ours, settings), **jobs})
         ratios.append([times[rival] / times["ours"] for rival in rivals])
         row(name, optimizer, f"{STEPS / times['ours']:,.0f}", *(f"{r:.2f}×" for r in ratios[-1]))
     return ratios

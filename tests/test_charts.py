@@ -1,9 +1,11 @@
 import html
+import io
 import re
 from dataclasses import replace
 
 import altair as alt
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,8 +15,8 @@ from actlab.charts import board, comparison, layers, phase, units
 from actlab.charts.chart import thinned
 from actlab.charts.view import View
 from actlab.diagnose.findings import Chart as LinkedChart
-from actlab.recording import Recording
-from actlab.runs import report
+from actlab.recording import Frame, Recording
+from actlab.runs import export, report
 
 RUNS = {
     "2-D": {"dataset": "moons", "events": [{"step": 5, "lr": 0.1}]},
@@ -79,6 +81,22 @@ def test_names_stay_text_in_reports_and_notebooks(text):
         assert "<img" not in page
         assert html.unescape(re.search("<h1>(.*)</h1>", page)[1]) == text
     assert "<h1>" not in run._repr_html_()
+
+
+def test_a_run_without_layers_can_be_reported_and_overlaid():
+    units = {"firing_rate": np.empty(0), "state": np.empty(0, "u1")}
+    run = actlab.Run(Recording(frames=[Frame(0, {"loss": 1.0, "=1+1": 2.0}, {}, units)]))
+    assert report.page(run).count("<svg") == 2
+    assert "n/a" in report.comparison_page("", {"blind": [run], "seeing": [train()]})
+    assert b'"\'=1+1"' in export.table_csv(run.history)
+
+
+@pytest.mark.parametrize(("setting", "value"), [("bias", -3), ("loss", "mse")])
+def test_a_comparison_exports_its_setting_beside_the_measures(setting, value):
+    run = train(**{setting: value})
+    table = pd.read_csv(io.BytesIO(export.comparison_csv(setting, {str(value): [run]})))
+    assert set(table[setting]) == {value}
+    assert table.train_loss.iloc[-1] == pytest.approx(run.history.loss.iloc[-1])
 
 
 def test_a_run_without_frames_still_has_a_report():

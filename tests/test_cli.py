@@ -59,6 +59,12 @@ def test_sweep_varies_lists_and_ranges(tmp_path):
     assert table.activation.unique().tolist() == ["relu", "max(x, 0.1 * x)"]
 
 
+def test_sweep_takes_lists_of_widths_and_a_range_of_one(tmp_path):
+    varied = ["--width", "[4,4],[8,2]", "--lr", "0.01..1/1", "--export", tmp_path / "s.csv"]
+    assert run("sweep", *SMALL, *varied).exit_code == 0
+    assert pd.read_csv(tmp_path / "s.csv").width.tolist() == ["(4, 4)", "(8, 2)"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 
 import actlab
 from actlab.data import BUILT_IN
-from actlab.runs import home as shelves
 from actlab.studies.axes import NAMED, RANGES, parse_values, usual
 from actlab.studies.grid import Grid
 from ui import link
@@ -21,17 +20,15 @@ def test_any_link_is_refused_or_names_built_in_data(settings):
         assert link.parse(settings).dataset in BUILT_IN
 
 
-def test_a_run_lends_its_data_to_a_link_only_if_that_was_uploaded(home, tmp_path):
-    def linked(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("a,b\n" + "".join(f"{n % 7},{n % 2}\n" for n in range(40)))
-        run = actlab.train(actlab.Experiment(dataset=path, steps=0), folder=shelves.new_folder())
-        return link.parse({"dataset": path.name, "run": run.folder.name})
-
+def test_a_link_finds_an_upload_and_nothing_else(home):
     upload = home / "uploads" / "abc" / "mine.csv"
-    assert linked(upload).dataset == str(upload)
-    with pytest.raises(actlab.InputError, match="a link cannot open a file"):
-        linked(home / "uploads" / ".." / ".." / "private.csv")
+    upload.parent.mkdir(parents=True)
+    for path in (upload, home / "private.csv"):
+        path.touch()
+    assert link.parse({"dataset": "mine.csv", "upload": "abc"}).dataset == str(upload)
+    for digest, name in [("..", "private.csv"), ("abc", "../../private.csv"), ("*", "mine.csv")]:
+        with pytest.raises(actlab.InputError, match="a link cannot open a file"):
+            link.parse({"dataset": name, "upload": digest})
 
 
 @pytest.mark.parametrize(

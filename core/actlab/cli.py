@@ -64,8 +64,12 @@ def _flag(name: str) -> inspect.Parameter:
     )
 
 
+def _parsed(name: str, value: Any) -> Any:
+    return parse_setting(name, value) if isinstance(value, str) else value
+
+
 def _experiment(file: Path | None, settings: dict[str, Any]) -> Experiment:
-    parsed = {n: parse_setting(n, v) if isinstance(v, str) else v for n, v in settings.items()}
+    parsed = {name: _parsed(name, value) for name, value in settings.items()}
     return (Experiment.load(file) if file else Experiment()).replace(**parsed)
 
 
@@ -126,12 +130,17 @@ def sweep(
     """
     from actlab.studies.axes import parse_values, usual
 
-    lists = {n: parse_values(n, v) for n, v in settings.items() if isinstance(v, str)}
-    axes = {name: values for name, values in lists.items() if len(values) > 1}
-    usual_axes = [name for name in ("init_scale", "lr") if name not in settings]
-    fixed = {name: value for name, value in settings.items() if name not in axes}
-    experiment = _experiment(file, fixed)
-    axes = axes or {name: parse_values(name, usual(name)) for name in usual_axes}
+    axes = {}
+    for name, text in list(settings.items()):
+        values = parse_values(name, text) if isinstance(text, str) and name != "target" else [text]
+        if len(values) > 1:
+            axes[name] = [_parsed(name, value) for value in values]
+            del settings[name]
+        elif values:
+            settings[name] = values[0]
+    experiment = _experiment(file, settings)
+    free = [name for name in ("init_scale", "lr") if name not in settings]
+    axes = axes or {name: parse_values(name, usual(name)) for name in free}
     import actlab
     from actlab import terminal
     from actlab.runs import export as exports

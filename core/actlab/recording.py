@@ -163,9 +163,13 @@ class Recording:
         rows = [frame.layers.get(name, missing) for frame in self.frames]
         return np.array(rows).reshape(len(rows), len(missing))
 
+    def first_layer(self, name: str) -> np.ndarray:
+        """One measure of the first layer over time; missing if no layer was observed."""
+        return self.by_layer(name)[:, 0] if self.setup.layers else np.full(len(self.frames), np.nan)
+
     def share(self, name: str) -> np.ndarray:
         """A share over all the units of the network, over time: (frames,)."""
-        return self.by_layer(name) @ self.sizes / max(1, self.sizes.sum())
+        return self.by_layer(name) @ self.sizes / (self.sizes.sum() or np.nan)
 
     def by_unit(self, name: str) -> np.ndarray:
         """`firing_rate` or `state` over time: (frames, all units)."""

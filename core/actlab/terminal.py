@@ -74,7 +74,8 @@ def show_run(run: Run, *, advice: bool) -> None:
 def show_fixes(run: Run) -> None:
     if run.fixes:
         _table(summary.fixes(run.fixes))
-        console.print(run.fixes[0].code if run.fixes[0].works else "None of these changes helps.")
+        console.print(summary.conclusion(run.fixes))
+        console.print(summary.best_code(run.fixes))
 
 
 def show_sweep(table: "pd.DataFrame", axes: list[str]) -> None:

@@ -39,7 +39,7 @@ try:
     repeats = (
         {} if name == "seed" else {"seed": range(tab.experiment.seed, tab.experiment.seed + seeds)}
     )
-    grid = Grid(tab.experiment, {name: values, **repeats}, most=MAX_COMPARED, own_init=fair)
+    grid = Grid(tab.without_events(), {name: values, **repeats}, most=MAX_COMPARED, own_init=fair)
     study.follow(grid)
 except InputError as error:
     tab.cancel("compare")

@@ -12,20 +12,15 @@ tab = current()
 lab = tab.part(Lab)
 
 
-def scenario_in_hand() -> tuple[str | None, str]:
-    """The scenario that the controls match, if any, and the key of the control that shows it."""
-    name = next((name for name, own in SCENARIOS.items() if own.experiment == tab.experiment), None)
-    return name, tab.key(f"scenario_{name}")
-
-
 def on_screen() -> tuple[Run, int] | None:
     lab.poll()
     link.write(tab, run=lab.name)
     return (lab.run, lab.index if lab.current else -1) if lab.run else None
 
 
-name, key = scenario_in_hand()
+name, key = lab.scenario
 if (chosen := st.session_state.get(key, name)) != name:
+    lab.scenario = chosen, key
     tab.use(SCENARIOS[chosen].experiment if chosen else tab.experiment)
     lab.start(tab.experiment)  # pressing the one in hand starts it again
 settings.take_changes(tab)
@@ -36,7 +31,9 @@ with st.container():
         stale = " The charts show the previous run." if lab.run and not lab.current else ""
         show.problem(lab.job.error + stale)
 
-name, key = scenario_in_hand()
+name = next((name for name, own in SCENARIOS.items() if own.experiment == tab.experiment), None)
+key = tab.key(f"scenario_{name}")
+lab.scenario = name, key
 st.pills(
     "Scenario",
     SCENARIOS,

@@ -52,7 +52,7 @@ try:
     varied = {up: axes.parse_values(up, up_text), across: axes.parse_values(across, across_text)}
     if beside:
         varied["activation"] = [tab.experiment.activation, beside]
-    grid = Grid(tab.experiment, varied, most=MOST_CELLS, own_init=fair)
+    grid = Grid(tab.without_events(), varied, most=MOST_CELLS, own_init=fair)
     study.follow(grid)
 except InputError as error:
     tab.cancel("map")

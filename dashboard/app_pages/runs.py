@@ -162,5 +162,5 @@ else:
         show.ticking(lambda: show.part("table", summary.layers(run)), 2.9, live)
     if run.fixes:
         with st.container(border=True):
-            show.part("title", "fixes", "Which fix works?", "Each was trained on three seeds.")
+            show.part("title", "fixes", "Which fix works?", summary.conclusion(run.fixes))
             show.part("table", summary.fixes(run.fixes))

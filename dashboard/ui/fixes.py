@@ -14,7 +14,7 @@ from ui import show
 from ui.lab import Lab
 
 LOSS = replace(comparison.chart("loss", by_layer=False), height=130)
-COLUMNS = (5, 1.5, 3, 2.4, 1.4)
+COLUMNS = (4, 1.2, 4.2, 2.4, 1.4)
 
 
 def button(lab: Lab) -> None:
@@ -47,28 +47,28 @@ def _trials(lab: Lab) -> None:
     with st.container(border=True, gap="xsmall"):
         if job and job.error:
             show.problem(job.error)
-        note = "Best first. Each was trained on three seeds."
         if job and not job.ended:
             note = "Training each change on three seeds…"
-        elif not any(fix.works for fix in run.fixes):
-            healthy = run.verdict == "healthy"
-            note = "None of these changes " + ("does clearly better." if healthy else "cures it.")
+        elif (job and (job.error or job.cancelled)) or not run.fixes:
+            note = "The trials were cut short. Press Try fixes to start them again."
+        else:
+            note = summary.conclusion(run.fixes)
         show.part("title", "fixes", "Which fix works?", note)
         with st.container(gap="xxsmall"):
-            for fix in run.fixes:
-                _trial(lab, run, fix)
+            for fix, cells in zip(run.fixes, summary.fixes(run.fixes).rows, strict=True):
+                _trial(lab, run, fix, cells)
 
 
-def _trial(lab: Lab, run: Run, fix: Fix) -> None:
-    label, works, score, verdict, apply = st.columns(COLUMNS, vertical_alignment="center")
-    label.text(fix.label)
+def _trial(lab: Lab, run: Run, fix: Fix, cells: list[str]) -> None:
+    label, _, score, seeds, verdict = cells
+    columns = st.columns(COLUMNS, vertical_alignment="center")
+    columns[0].text(label)
+    columns[2].text(f"{run.recording.score_name} {score}  ({seeds})")
+    columns[3].text(verdict)
     if fix.changes:
-        works.badge("works" if fix.works else "fails", color="green" if fix.works else "gray")
-        if apply.button("Apply", key=f"apply_{fix.label}", size="small"):
+        columns[1].badge("works" if fix.works else "fails", color="green" if fix.works else "gray")
+        if columns[4].button("Apply", key=f"apply_{label}", size="small"):
             _apply(lab, run, fix)
-    seeds = ", ".join(summary.number(own, ".2f") for own in fix.scores)
-    score.text(f"{run.recording.score_name} {summary.number(fix.val_score, '.2f')}  ({seeds})")
-    verdict.text(VERDICTS[fix.verdict])
 
 
 def _apply(lab: Lab, run: Run, fix: Fix) -> None:

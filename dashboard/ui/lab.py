@@ -29,6 +29,7 @@ class Lab:
     index: int = -1  # the frame on screen
     jumps: int = 0  # how often a button has moved `index`
     speed: float = 1.0
+    scenario: tuple[str | None, str] = (None, "")  # as last drawn, and its control's key
     rate: float = 0.0  # the latest learning rate asked for
     applied: tuple[Run, Fix] | None = None  # the run before a fix, and the fix
     steps_asked: int = 0  # the step that single steps will reach
@@ -124,7 +125,8 @@ class Lab:
         if self.job and self.active and self.index == -1 and roomy:
             self.job.tell({"event": event})
         else:
-            self.start(branch if roomy else branch.replace(steps=step + MORE_STEPS), skip_to=step)
+            self.tab.use(branch if roomy else branch.replace(steps=step + MORE_STEPS))
+            self.start(self.tab.experiment, skip_to=step)
 
     def try_fixes(self) -> None:
         self.applied = None

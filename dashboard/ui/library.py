@@ -23,7 +23,9 @@ class Library:
     def run(self, folder: Path) -> Run:
         """Brought up to date, if another process is still writing it."""
         with self.tab.lock:
-            run = self._open.pop(folder, None) or load(folder)
+            run = self._open.pop(folder, None)
+            if run is None or (not run.fixes and (folder / format.FIXES).exists()):
+                run = load(folder)
             self._open = dict(list(self._open.items())[1 - OPEN_RUNS :]) | {folder: run}
             try:
                 run.refresh()

@@ -1,18 +1,19 @@
 """The page's address holds the whole experiment, so that a link repeats it."""
 
+from pathlib import Path
+
 import streamlit as st
 
 from actlab.data import BUILT_IN
 from actlab.errors import InputError
 from actlab.experiment import Experiment
-from actlab.runs import home
-from actlab.runs.folder import read_header
 from ui import uploads
 from ui.tab import Tab
 
 # What pages add to a link beside the experiment's own settings.
 EXTRAS = (
     "run",
+    "upload",
     "vary",
     "values",
     "seeds",
@@ -26,14 +27,12 @@ EXTRAS = (
 
 
 def parse(link: dict[str, str]) -> Experiment:
-    """A link never names a file to read: an upload is found through the run that used it."""
+    """A link never names a path: an upload is found by the hash of its content."""
     experiment = Experiment.from_text({k: v for k, v in link.items() if k not in EXTRAS})
     if experiment.dataset in BUILT_IN:
         return experiment
-    folder = home.find(link.get("run", ""))
-    earlier = folder and read_header(folder).experiment
-    if earlier and uploads.holds(earlier.dataset):
-        return experiment.replace(dataset=earlier.dataset)
+    if upload := uploads.find(link.get("upload", ""), experiment.dataset):
+        return experiment.replace(dataset=upload)
     raise InputError(
         f"dataset: {experiment.dataset[:60]!r} is not built in, and a link cannot open a file. "
         "Upload it under “Your own data”."
@@ -45,7 +44,7 @@ def read(tab: Tab) -> None:
     if not tab.opened:
         link = st.query_params.to_dict()
         try:
-            tab.experiment = parse(link)
+            tab.use(parse(link))
         except InputError as error:
             tab.refused_link, link = f"This link was not used. {error}", {}
         tab.extras = {name: text for name, text in link.items() if name in EXTRAS}
@@ -53,6 +52,7 @@ def read(tab: Tab) -> None:
 
 
 def write(tab: Tab, **extras: object) -> None:
+    extras["upload"] = Path(tab.experiment.dataset).parent.name
     link = tab.experiment.without_folders().to_text() | {k: str(v) for k, v in extras.items() if v}
     if link != st.query_params.to_dict():
         st.query_params.from_dict(link)

@@ -14,7 +14,7 @@ from actlab.experiment import Experiment, choices, parse_setting
 from actlab.initialisers import INITIALISERS
 from actlab.studies.axes import show as show_value
 from ui import show, uploads
-from ui.tab import Tab
+from ui.tab import AS_TEXT, Tab
 
 RATES = [float(f"{digit}e{power}") for power in range(-6, 1) for digit in (1, 3)] + [10.0]
 STOPS = {
@@ -33,17 +33,11 @@ HELP = {
     "`x * sigmoid(1.702 * x)`, or names with commas, one per layer.",
     "dataset": "  \n".join(f"**{name}**: {data.description}" for name, data in BUILT_IN.items()),
 }
-AS_TEXT = ("activation", "width", "device")
 CONTROLLED = (*IN_VIEW, *(name for names in MORE.values() for name in names))
 
 
 def take_changes(tab: Tab) -> None:
     """Bring the tab's experiment up to date with its controls."""
-    text = tab.experiment.to_text()
-    tab.shown = tab.shown or {
-        name: text[name] if name in AS_TEXT else getattr(tab.experiment, name)
-        for name in CONTROLLED
-    }
     # Comparing with what was last shown, and not a callback, so that no rerun can miss a change.
     held = {
         name: st.session_state.get(tab.key(f"set_{name}"), tab.shown[name]) for name in CONTROLLED
@@ -53,6 +47,8 @@ def take_changes(tab: Tab) -> None:
         try:
             tab.experiment, tab.shown = _changed(tab.experiment, changes), held
             refused = tab.refused_link = None
+            if tab.experiment.depth != held["depth"]:  # a list of widths or activations set it
+                tab.use(tab.experiment)
         except InputError as error:
             refused = f"Not applied. {error}"
     if refused:

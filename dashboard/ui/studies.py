@@ -26,7 +26,7 @@ class _Study:
 
     @property
     def cancelled(self) -> bool:
-        return self.job is not None and self.job.controls.get("cancelled", False)
+        return self.job is not None and self.job.cancelled
 
     def _start(self, kind: str, grid: Grid, arguments: dict[str, Any], again: bool) -> bool:
         """Start a job unless this is the one in hand. Returns whether it did."""

@@ -12,6 +12,13 @@ from ui.worker import Job, shared_worker
 
 T = TypeVar("T")
 
+AS_TEXT = ("activation", "width", "device")  # settings whose controls hold text
+
+
+def on_controls(experiment: Experiment) -> dict[str, Any]:
+    text = experiment.to_text()
+    return dict(experiment) | {name: text[name] for name in AS_TEXT}
+
 
 @dataclass(eq=False)
 class Tab:
@@ -19,7 +26,7 @@ class Tab:
     jobs: dict[str, Job] = field(default_factory=dict)  # one to a slot; the newest wins
     opened: bool = False  # whether its link has been read
     extras: dict[str, str] = field(default_factory=dict)  # the pages' own choices, as in a link
-    shown: dict[str, Any] = field(default_factory=dict)  # the controls' values, as last seen
+    shown: dict[str, Any] = field(default_factory=lambda: on_controls(Experiment()))  # as last seen
     edition: int = 0
     refused_link: str | None = None  # why the link that it was opened with could not be used
     parts: dict[Any, Any] = field(default_factory=dict)
@@ -31,9 +38,13 @@ class Tab:
         state is lost when a rerun is interrupted, and the browser then reports a stale value."""
         return f"{name}_{self.edition}"
 
+    def without_events(self) -> Experiment:
+        """For pages that vary a setting: a rate changed in the Lab's mid-run would override it."""
+        return self.experiment.replace(events=())
+
     def use(self, experiment: Experiment) -> None:
         """Put another experiment on the controls."""
-        self.experiment, self.shown, self.refused_link = experiment, {}, None
+        self.experiment, self.shown, self.refused_link = experiment, on_controls(experiment), None
         self.edition += 1
 
     def part(self, make: Callable[["Tab"], T]) -> T:

@@ -25,6 +25,13 @@ def holds(dataset: str) -> bool:
     return Path(dataset).resolve().is_relative_to((home.home() / "uploads").resolve())
 
 
+def find(digest: str, name: str) -> Path | None:
+    """Only names that are already among the uploads match, so neither argument can lead out."""
+    return next(
+        (p for p in home.home().glob("uploads/*/*") if p.parts[-2:] == (digest, name)), None
+    )
+
+
 def check_allowed(dataset: str) -> None:
     """The pages train on built-in data and uploads, and never follow a path from elsewhere."""
     if dataset not in data.BUILT_IN and not holds(dataset):

@@ -29,6 +29,10 @@ class Job:
     ended: bool = False
     error: str | None = None
 
+    @property
+    def cancelled(self) -> bool:
+        return self.controls.get("cancelled", False)
+
     def tell(self, order: dict[str, Any] | None = None, **controls: Any) -> None:
         self.controls |= controls
         if not self.ended:

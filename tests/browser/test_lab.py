@@ -84,6 +84,8 @@ def test_kill_a_healthy_network_in_mid_run_then_revive_it(visit):
     tab.says("Step 3,250 of 3,250")
     stuck = tab.run().layers.groupby("step").stuck.mean()
     assert stuck[3001] < stuck[3000]
+    tab.button("More settings").click()
+    expect(control(tab.page, "set_steps").locator("input")).to_have_value("3250")
 
 
 def test_fixes_are_tried_and_applied(visit):

@@ -64,6 +64,20 @@ def test_a_map_can_be_cancelled_and_resumed(visit):
     expect(tab.page.get_by_text("192 of 192 runs")).to_be_visible()
 
 
+def test_cancelling_stops_even_a_cell_that_would_take_hours(visit, server):
+    tab = visit("map", **SMALL | {"steps": 50_000_000}, across_values="0.01, 0.1", up_values="1")
+    expect(tab.page.get_by_text("0 of 2 runs")).to_be_visible()
+    tab.page.wait_for_timeout(1000)
+    tab.button("Cancel").click()
+    expect(tab.button("Resume")).to_be_visible()
+    for _ in range(30):
+        before = sum(process.cpu_times().user for process in server.family())
+        tab.page.wait_for_timeout(1000)
+        if idle := sum(process.cpu_times().user for process in server.family()) - before < 0.1:
+            break
+    assert idle
+
+
 def test_the_guide_tests_a_claim_and_a_typed_formula(visit):
     tab = visit("guide")
     claim = tab.page.locator(".st-key-claim_step")

@@ -18,11 +18,11 @@ BASE = Experiment(dataset="sine", activation="elu", depth=2, width=5, steps=20, 
 AXES = {"width": [3, 5, 8], "lr": np.array([0.1, 1e6])}
 
 # The first chunk lasts until the helper is in its second.
-# There the helper reports its id, and dies or hangs.
+# There the helper reports its id, and dies or trains for hours.
 WITH_A_HELPER = """
 import json, os, signal, sys, time
 from pathlib import Path
-from actlab import Experiment
+from actlab import Experiment, train
 from actlab.studies import spread
 
 parent, fate, mark = os.getpid(), sys.argv[1], Path(sys.argv[2])
@@ -35,7 +35,7 @@ def work(chunk):
     elif 2 in chunk:
         print(os.getpid(), flush=True)
         mark.touch()
-        os.kill(os.getpid(), signal.SIGKILL) if fate == "dies" else time.sleep(120)
+        os.kill(os.getpid(), signal.SIGKILL) if fate == "dies" else train(Experiment(steps=10**8))
     return min(chunk), os.getpid() == parent
 
 results = spread.spread(work, ({n: Experiment()} for n in range(4)))

@@ -121,6 +121,8 @@ def test_every_spelling_of_an_activation_measures_the_same(between, reference, w
         (lambda: lambda x: torch.where(x > 0, x, 0.0), "after a is written with"),
         (lambda: torch.jit.script(nn.ReLU()), "inside between"),
         (lambda: lambda x: x * (1 + torch.erf(x / 2**0.5)), "written with erf"),
+        (lambda: lambda x: x * torch.sigmoid(x), "written with sigmoid"),
+        (lambda: HandWrittenGELU().forward, "written with tanh"),
         (lambda: torch.jit.trace(lambda x: x.relu(), torch.ones(1)), "input of b comes from"),
         (lambda: nn.GRUCell(16, 16), "gru_cell in between"),
     ],
@@ -131,6 +133,11 @@ def test_what_cannot_be_seen_is_named_and_is_never_healthy(between, named, watch
     assert named in capsys.readouterr().err
     assert run.history.loss.iloc[-1] < 0.3
     assert run.verdict == "undetermined"
+
+
+def test_the_tanh_inside_an_inline_gelu_is_not_a_layer(watched):
+    run = watched(Net(HandWrittenGELU().forward))
+    assert [layer.activation for layer in run.recording.setup.layers] == ["relu"]
 
 
 def test_calling_forward_directly_is_seen(watched):

@@ -72,11 +72,11 @@ def _chart(log: bool, by_layer: bool) -> Any:
 
 def _series(recording: Recording, measure: str, by_layer: bool) -> dict[int, float]:
     if by_layer:
-        return dict(enumerate(recording.frames[-1].layers[measure], start=1))
+        return dict(enumerate(recording.by_layer(measure)[-1], start=1))
     if measure in OVERALL:
         values = recording.overall(measure)
     elif measure == "pre_grad_rms":
-        values = recording.by_layer(measure)[:, :1].sum(axis=1)  # the first layer's
+        values = recording.first_layer(measure)
     else:
         values = recording.share(measure)
     return {int(s): v for s, v in zip(recording.steps, values, strict=True) if np.isfinite(v)}

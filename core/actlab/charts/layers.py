@@ -24,7 +24,7 @@ from actlab.recording import BINS, CURVE_X, REACH, STATES
 
 LABELLED_LAYERS = 10  # with more bars, their numbers would collide
 HEADROOM = 1.12  # for the number over a full bar
-LOST = ("dead", "stuck", "dormant")
+LOST = ("dead", "stuck")
 RIDGES = 48  # rows of pre-activations; a deeper network shows evenly spaced layers
 NAME = alt.Tooltip("name:N", title="layer")
 
@@ -178,7 +178,7 @@ SPARSITY = Chart(
 )
 DEAD = Chart(
     "How many units are dead?",
-    "Dead or stuck: no gradient passes. Grey: dormant.",
+    "Dead (red) or stuck (orange): no gradient passes.",
     _lost_chart,
     _lost,
     height=175,

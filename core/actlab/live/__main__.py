@@ -10,12 +10,14 @@ import logging
 import os
 import sys
 import threading
-from contextlib import closing
+from concurrent.futures import CancelledError
+from contextlib import closing, suppress
 from typing import Any
 
 from actlab.errors import InputError
 from actlab.live.controls import Controls
 from actlab.live.jobs import JOBS
+from actlab.studies import stopping
 
 _answers = os.fdopen(os.dup(1), "w", buffering=1)
 _answering = threading.Lock()
@@ -29,8 +31,9 @@ def _answer(**message: Any) -> None:
 
 def _work(job: int, kind: str, arguments: dict[str, Any]) -> None:
     controls, error = _jobs[job], None
+    stopping.unwanted.set(lambda: controls.cancelled)
     try:
-        with closing(JOBS[kind](controls, **arguments)) as updates:
+        with suppress(CancelledError), closing(JOBS[kind](controls, **arguments)) as updates:
             for update in () if controls.cancelled else updates:
                 if controls.cancelled:
                     break

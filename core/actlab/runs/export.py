@@ -1,6 +1,7 @@
 """A run as one file: an HTML report, CSV, JSON or a zip."""
 
 import io
+import re
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+FORMULA = r"^(\s*[=+\-@])"
+
 
 def table_csv(table: "pd.DataFrame") -> bytes:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
@@ -28,9 +31,10 @@ def table_csv(table: "pd.DataFrame") -> bytes:
     import pyarrow.csv
 
     texts = table.select_dtypes(exclude=["number", "bool"]).astype(str)
-    safe = {name: texts[name].str.replace(r"^(\s*[=+\-@])", r"'\1", regex=True) for name in texts}
+    cells = {name: texts[name].str.replace(FORMULA, r"'\1", regex=True) for name in texts}
+    safe = table.assign(**cells).rename(columns=lambda name: re.sub(FORMULA, r"'\1", name))
     out = io.BytesIO()
-    pyarrow.csv.write_csv(pa.Table.from_pandas(table.assign(**safe), preserve_index=False), out)
+    pyarrow.csv.write_csv(pa.Table.from_pandas(safe, preserve_index=False), out)
     return out.getvalue()
 
 
@@ -41,9 +45,11 @@ def comparison_csv(setting: str, groups: Mapping[str, Sequence["Run"]]) -> bytes
     tables = []
     for label, runs in groups.items():
         for run in runs:
-            table = run.layers.merge(run.history[["step", "loss", "val_loss", "val_score"]])
-            seed = run.experiment and run.experiment.seed
-            first = {setting: label, "seed": seed, "verdict": run.verdict}
+            history = run.history[["step", "loss", "val_loss", "val_score"]]
+            table = run.layers.merge(history.rename(columns={"loss": "train_loss"}))
+            value, seed = (getattr(run.experiment, name) for name in (setting, "seed"))
+            shown = value if isinstance(value, int | float) else label
+            first = {setting: shown, "seed": seed, "verdict": run.verdict}
             tables.append(table.assign(**first)[[*first, *table]])
     return table_csv(pd.concat(tables))
 
@@ -53,7 +59,7 @@ def summary(run: "Run") -> dict[str, Any]:
         "format": format.VERSION,
         "name": run.name,
         "status": run.status,
-        "experiment": run.experiment and run.experiment.settings(),
+        "experiment": run.experiment and run.experiment.without_folders().settings(),
         **asdict(run.diagnosis),
         "dead_units": run.dead_units,
         "fixes": [fix.model_dump() for fix in run.fixes],

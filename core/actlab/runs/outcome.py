@@ -16,7 +16,7 @@ def outcome(run: Run) -> dict[str, Any]:
         "verdict": run.verdict,
         "val_score": last.overall.get("val_score", np.nan),
         **{name: float(run.recording.share(name)[-1]) for name in SHARES},
-        "gradient": float(last.layers["pre_grad_rms"][0]),
+        "gradient": float(run.recording.first_layer("pre_grad_rms")[-1]),
         "loss": last.overall.get("loss", np.nan),
         "last_step": last.step,
         "status": run.status,

@@ -47,7 +47,9 @@ class Table:
 
 
 def number(value: float, pattern: str) -> str:
-    return format(value, pattern) if np.isfinite(value) else "n/a"
+    if not np.isfinite(value):
+        return "n/a"
+    return format(value, ".2g" if abs(value) >= 1e6 else pattern)
 
 
 def progress(run: Run, index: int = -1) -> str:
@@ -96,6 +98,19 @@ def fixes(tried: Sequence[Fix]) -> Table:
     return Table(["Change", "Works", "Score", "By seed", "Verdict"], rows)
 
 
+def conclusion(tried: Sequence[Fix]) -> str:
+    """What a finished trial of fixes comes to."""
+    if not tried[0].works:
+        return "None of these changes cures it."
+    if not tried[0].changes:
+        return "No change does clearly better than leaving it alone."
+    return "Best first. Each was trained on three seeds."
+
+
+def best_code(tried: Sequence[Fix]) -> str:
+    return tried[0].code if tried[0].works else ""
+
+
 def scorecard(groups: Mapping[str, Sequence[Run]]) -> Table:
     """A row per label: the median over its seeds, flagged where most of them have that finding."""
     headings = [heading for heading, _, _ in SCORE_COLUMNS.values()]
@@ -117,6 +132,8 @@ def scorecard(groups: Mapping[str, Sequence[Run]]) -> Table:
 
 
 def _extremes(run: Run) -> dict[str, float]:
+    if not run.recording.setup.layers:
+        return dict.fromkeys(("reach", "centre", "largest"), np.nan)
     last = run.recording.frames[-1].layers
     with np.errstate(all="ignore"):
         reach = last["pre_grad_rms"][0] / last["pre_grad_rms"][-1]

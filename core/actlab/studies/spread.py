@@ -2,13 +2,15 @@
 
 import os
 import queue
+import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 import loky
@@ -18,6 +20,7 @@ from loky.process_executor import ShutdownExecutorError
 from actlab.engine.shape import Shape
 from actlab.errors import InputError
 from actlab.experiment import Experiment
+from actlab.studies import stopping
 from actlab.studies.train import located
 
 WORKER_BYTES = 1 << 30  # set aside for each process: torch itself takes a third of this
@@ -71,14 +74,14 @@ def _locally(
             owed -= for_helper and chunk is None
             return chunk
 
-    def feed(pool: Any) -> None:
+    def feed(pool: Any, task: Callable[[Chunk], T]) -> None:
         try:
             pool.submit(os.getpid).result()
         except RuntimeError:  # the pool broke, or Python is exiting; this process does the work
             return
         try:
             while chunk := take(for_helper=True):
-                if not (future := _on_pool(pool, work, chunk)):
+                if not (future := _on_pool(pool, task, chunk)):
                     results.put(partial(work, chunk))
                     return
                 results.put(future.result)
@@ -94,25 +97,41 @@ def _locally(
             owed -= due
             return due
 
-    if helpers:
-        pool = loky.get_reusable_executor(
-            helpers, timeout=IDLE_SECONDS, initializer=_start_helper, initargs=(os.getpid(),)
-        )
-        for _ in range(helpers):
-            threading.Thread(target=feed, args=(pool,), daemon=True).start()
-    try:
+    def receive() -> T:
+        while True:
+            stopping.check()
+            with suppress(queue.Empty):
+                result = results.get(timeout=0.2)
+                break
+        return result()
+
+    def hand_out_no_more() -> None:
+        nonlocal jobs
+        with lock:
+            jobs = iter(())
+
+    with ExitStack() as ending:
+        ending.callback(hand_out_no_more)
+        if helpers:
+            wanted = ending.enter_context(tempfile.TemporaryDirectory(prefix="actlab-"))
+            pool = loky.get_reusable_executor(
+                helpers, timeout=IDLE_SECONDS, initializer=_start_helper, initargs=(os.getpid(),)
+            )
+            task = partial(_while_wanted, Path(wanted), work)
+            for _ in range(helpers):
+                threading.Thread(target=feed, args=(pool, task), daemon=True).start()
         while chunk := take(for_helper=False):
             yield work(chunk)
             while claim(wait=False):
-                yield results.get()()
+                yield receive()
         while claim(wait=True):
-            yield results.get()()
-    finally:
-        with lock:
-            jobs = iter(())
-            abandoned = owed > results.qsize()
-        if helpers and abandoned:  # or a cancelled chunk would keep its core to the end
-            pool.shutdown(wait=False, kill_workers=True)
+            yield receive()
+
+
+def _while_wanted(sign: Path, work: Callable[[Chunk], T], chunk: Chunk) -> T:
+    """In a helper, which other jobs share and so is never killed: it stops once `sign` is gone."""
+    stopping.unwanted.set(lambda: not sign.exists())
+    return work(chunk)
 
 
 def _on_pool(pool: Any, work: Callable[[Chunk], T], chunk: Chunk) -> "Future[T] | None":

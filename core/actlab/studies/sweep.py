@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from importlib.metadata import version
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FRAMES = 5
+RESUMABLE_SECONDS = 30 * 24 * 3600
 
 Rows = dict[int, dict[str, Any]]  # outcomes, by their cell's position in the grid
 
@@ -75,6 +77,10 @@ def _checkpoint(grid: Grid) -> Path:
     identity = repr((version("actlab"), grid.base, grid.axes, grid.own_init, stamps))
     folder = home.home() / "sweeps"
     folder.mkdir(parents=True, exist_ok=True)
+    for old in folder.glob("*.jsonl"):
+        with suppress(OSError):  # another sweep may have just removed it
+            if old.stat().st_mtime < time.time() - RESUMABLE_SECONDS:
+                old.unlink()
     return folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.jsonl"
 
 

@@ -13,6 +13,7 @@ from actlab.engine.training import Training
 from actlab.experiment import Experiment
 from actlab.runs.network import checksum
 from actlab.runs.run import Run
+from actlab.studies import stopping
 
 WEIGHTS_EVERY = 1.0  # seconds between saves of a run's weights while it trains
 
@@ -62,6 +63,7 @@ class Session:
     def __iter__(self) -> Iterator[int]:
         """Train to the end, yielding the step after each frame and at least twice a second."""
         while not self.training.done:
+            stopping.check()
             self.advance(seconds=0.5)
             yield self.training.step
 

@@ -29,6 +29,7 @@ SUSPECTS = frozenset({
     "where", "maximum", "minimum", "max", "min", "gt", "ge", "lt", "le", "heaviside", "clamp",
     "clip", "pow", "square", "exp", "cos", "atan", "round", "floor",
 })  # fmt: skip
+PRODUCTS = frozenset({"mul", "imul", "rmul", "multiply"})
 FUSED = frozenset({
     "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell",
     "rnn_relu_cell", "glu",
@@ -56,6 +57,7 @@ class Flow(Notes[Origin]):
         super().__init__()
         self._parameters = parameters  # names by id
         self._layers = 0
+        self.gates: set[Site] = set()  # that are only a piece of a GELU or Swish written inline
 
     def origin(self, tensor: Tensor) -> Origin | None:
         name = self._parameters.get(id(tensor))
@@ -96,6 +98,9 @@ class Flow(Notes[Origin]):
         suspect = next((origin.suspect for origin in signals if origin.suspect), "")
         if name == "erf" or (latest.fresh and name in SUSPECTS):
             suspect = suspect or name
+        if name in PRODUCTS and (gates := _gates(signals)):
+            self.gates |= gates
+            sites, suspect = sites - gates, next(iter(gates)).activation
         squashed = name == "softmax" or (latest.squashed and name in VIEWS)
         for output in outputs:
             axis = latest.axis
@@ -110,6 +115,18 @@ class Flow(Notes[Origin]):
                 latest.weight, latest.order, axis, latest.units,
                 fresh, sites, suspect * whole, squashed,
             )  # fmt: skip
+
+
+def _gates(factors: list[Origin]) -> frozenset[Site]:
+    """The sigmoid or tanh in a product of a layer's whole output with a function of itself."""
+    if len(factors) != 2 or factors[0].order != factors[1].order:
+        return frozenset()
+    bare, gated = sorted(factors, key=lambda origin: len(origin.sites))
+    return frozenset(
+        site
+        for site in gated.sites
+        if not bare.sites and site.activation in ("sigmoid", "tanh") and site.units == bare.units
+    )
 
 
 def _still_units(origin: Origin, reshaped: Tensor) -> bool:

@@ -106,7 +106,7 @@ class Pass:
         return {s: seen for s, seen in self._sightings.items() if self.is_hidden(s)}
 
     def is_hidden(self, site: Site) -> bool:
-        return site in self.fed or site not in self.final
+        return site not in self.flow.gates and (site in self.fed or site not in self.final)
 
     def sight(self, before: Before, result: Tensor) -> None:
         site, curve, detail = before.site, before.activation.curve, self.detail
