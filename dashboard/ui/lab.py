@@ -29,7 +29,7 @@ class Lab:
     index: int = -1  # the frame on screen
     jumps: int = 0  # how often a button has moved `index`
     speed: float = 1.0
-    scenario: tuple[str | None, str] = (None, "")  # as last drawn, and its control's key
+    scenario: tuple[str | None, str] = (None, "scenario")  # as last drawn, and its control's key
     rate: float = 0.0  # the latest learning rate asked for
     applied: tuple[Run, Fix] | None = None  # the run before a fix, and the fix
     steps_asked: int = 0  # the step that single steps will reach

@@ -90,7 +90,7 @@ def _stored(ids: tuple[str, ...], _files: Sequence[Any]) -> Path:
         digest.update(file.name.encode())
         digest.update(file.getbuffer())
     folder = home.home() / "uploads" / digest.hexdigest()[:32]
-    inside = folder / "files" if len(_files) > 1 else folder
+    inside = folder / "images" if len(_files) > 1 else folder
     inside.mkdir(parents=True, exist_ok=True)
     paths = [inside / (Path(file.name).name.strip(".") or "data") for file in _files]
     for path, file in zip(paths, _files, strict=True):

@@ -89,7 +89,7 @@ def _lines_chart(log: bool) -> Any:
         symbolType="stroke",
         rowPadding=0,
     )
-    scale = alt.Scale(scheme=alt.SchemeParams("plasma", extent=[0.92, 0.12]))
+    scale = alt.Scale(scheme=alt.SchemeParams("plasma", extent=[0.92, 0.2]))
     lines = on("lines").mark_line(strokeWidth=1.8)
     colour = alt.Color("layer:O", scale=scale, legend=legend)
     return (

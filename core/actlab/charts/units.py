@@ -46,7 +46,7 @@ def _map_chart() -> Any:
         x2="right:Q",
         tooltip=[alt.Tooltip("name:N", title="layer"), "unit:Q"],
     ).add_params(alt.selection_point(SELECTION, fields=["layer", "unit"], toggle=False))
-    chosen = on("chosen").mark_rect(filled=False, stroke="#111", strokeWidth=2)
+    chosen = on("chosen").mark_rect(filled=False, stroke="#7a3cff", strokeWidth=2)
     return picture(smooth=False) + cells + chosen.encode(x, y, x2="right:Q")
 
 
