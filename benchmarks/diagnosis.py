@@ -28,7 +28,9 @@ from benchmarks import plain
 
 Case = dict[str, Any]
 
-NEW_SEED = 100  # added to the seed; fixes are tried on the seed itself and the two after it
+# Added to the seed; fixes are tried on the seed itself and the two after it. A seed also fixes the
+# split, so one alone can be unlucky for every case on the same data.
+NEW_SEEDS = range(100, 105)
 
 
 def watched(settings: plain.Settings, seed: int) -> actlab.Run:
@@ -64,9 +66,10 @@ def examine(case: Case, options: argparse.Namespace) -> dict[str, Any]:
         row["agrees"] = train_together([experiment], FRAMES, bare=True)[0].verdict == run.verdict
     if options.fixes and case["verdict"] in SICK:
         top = actlab.try_fixes(run)[0]
-        again = experiment.replace(**top.changes, seed=options.seed + NEW_SEED)
-        score = train_together([again], frames=2, bare=True)[0].history.val_score.iloc[-1]
-        row |= {"fix": top.label, "score": score, "cured": score >= case["cured_at"]}
+        again = [experiment.replace(**top.changes, seed=options.seed + n) for n in NEW_SEEDS]
+        scores = [own.history.val_score.iloc[-1] for own in train_together(again, 2, bare=True)]
+        cures = [score >= case["cured_at"] for score in scores]
+        row |= {"fix": top.label, "score": scores[0], "cured": cures[0], "cures": cures}
         row |= {"touches": bool(top.changes.keys() & case["fault"]), "size": len(top.changes)}
     return row
 
@@ -89,6 +92,7 @@ def report(rows: pd.DataFrame) -> None:
         share(f"the same verdict from {FRAMES} frames", rows.agrees)
     if "cured" in rows:
         share("cured by the top fix on a new seed (target 98%)", sick.cured)
+        share(f"the same over {len(NEW_SEEDS)} new seeds", sick.cures.explode())
         share("top fix touches the injected fault", sick.touches)
         print("settings changed by the top fix:", dict(Counter(sick["size"].astype(int))))
         missed |= rows.cured.eq(False)

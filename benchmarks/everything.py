@@ -159,7 +159,7 @@ def main(folder: Path, visitor: Visitor) -> None:
     ]
     heading(["Seconds at the usual size / at ten times it", "Python", "Command", "Page"])
     importing = partial(subprocess.run, [sys.executable, "-c", "import actlab; actlab.train"])
-    starts = importing, command("--help"), partial(visitor.open, "", "Step 0 of", steps=0)
+    starts = importing, command("--help"), partial(visitor.open, "", "Step 1 of", steps=1)
     row("start", *(f"{seconds(job):.2f}" for job in starts))
     for name, usual in times[0].items():
         row(name, *(f"{a} / {b}" if a else "" for a, b in zip(usual, times[1][name], strict=True)))

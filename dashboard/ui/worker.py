@@ -13,6 +13,11 @@ from typing import Any
 
 import streamlit as st
 
+ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "PYTHONWARNINGS": "ignore:resource_tracker",  # it tidies up after the worker, and says so
+}
 KILLED = (
     "The training process was killed, which usually means that memory ran out. What it had "
     "recorded is kept, and a new process has taken its place."
@@ -71,7 +76,7 @@ class Worker:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | ENVIRONMENT,
                 start_new_session=True,
             )
             threading.Thread(target=self._listen, args=(self._process,), daemon=True).start()
