@@ -96,7 +96,8 @@ def canvas(page: Page, chart: str) -> Locator:
 
 
 def control(page: Page, name: str) -> Locator:
-    return page.locator(f"[class*=st-key-{name}_]")
+    """During a rerun, a control's outgoing copy can still stand beside it."""
+    return page.locator(f"[class*=st-key-{name}_]:not([data-stale=true])")
 
 
 def nudge(page: Page, slider: str, stops: int) -> None:

@@ -110,7 +110,7 @@ def test_runs_are_imported_renamed_overlaid_and_deleted(visit, server, tmp_path)
     tab.says("Healthy")
     tab.page.locator("input[type=file]").set_input_files(tmp_path / "broken.zip")
     expect(tab.alert).to_contain_text("cannot open broken.zip")
-    tab.page.locator("input[type=file]").set_input_files(tmp_path / "run.zip")
+    tab.page.locator(".st-key-zip_1 input[type=file]").set_input_files(tmp_path / "run.zip")
     tab.says("No gradient")
     imported = server.home / "runs" / tab.link["run"]
 
