@@ -17,9 +17,10 @@ PRESS_KEYS = """(slider, keys) => {
 
 
 def test_five_tabs_and_fifty_changes_mix_nothing_up(visit):
-    tabs = [visit(**SMALL, seed=seed) for seed in range(5)]
-    for tab in tabs:
-        tab.says("Step")
+    tabs = []
+    for seed in range(5):
+        tabs.append(visit(**SMALL, seed=seed))
+        tabs[-1].says("Step 40 of 40")
     moves = random.Random(0)
     for tab in tabs:
         keys = [moves.choice(["ArrowLeft", "ArrowRight", "ArrowRight"]) for _ in range(10)]
