@@ -22,8 +22,7 @@ from rich.progress import track
 
 import actlab
 from actlab.diagnose import SICK, diagnose
-from actlab.studies.sweep import FRAMES
-from actlab.studies.train import train_together
+from actlab.studies.train import train_for_verdicts, train_together
 from benchmarks import plain
 
 Case = dict[str, Any]
@@ -65,7 +64,7 @@ def examine(case: Case, options: argparse.Namespace) -> dict[str, Any]:
     row = {"family": case["family"], "right": right, "given": run.verdict}
     if options.live:
         row["flickers"] = flickers(run)
-        row["agrees"] = train_together([experiment], FRAMES, bare=True)[0].verdict == run.verdict
+        row["agrees"] = train_for_verdicts([experiment])[0].verdict == run.verdict
     if options.fixes and right in SICK:
         top = actlab.try_fixes(run)[0]
         again = [experiment.replace(**top.changes, seed=options.seed + n) for n in NEW_SEEDS]
@@ -92,7 +91,7 @@ def report(rows: pd.DataFrame) -> None:
     missed = rows.given != rows.right
     if "flickers" in rows:
         share("live verdicts that came back to one they had left", rows.flickers)
-        share(f"the same verdict from {FRAMES} frames", rows.agrees)
+        share("the same verdict in a sweep", rows.agrees)
     if "cured" in rows:
         share("cured by the top fix on a new seed (target 98%)", sick.cured)
         share(f"the same over {len(NEW_SEEDS)} new seeds", sick.cures.explode())

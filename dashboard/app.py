@@ -13,7 +13,7 @@ def shared_worker() -> Worker:
 
 shared_worker()  # before the other imports, so that torch loads while the page does
 
-from ui import link, show  # noqa: E402
+from ui import browser, link, show  # noqa: E402
 from ui.tab import Tab  # noqa: E402
 
 LOGO = resources.folder("assets") / "logo.svg"
@@ -28,15 +28,20 @@ PAGES = {
 
 @st.cache_resource(scope="session", on_release=Tab.leave, show_spinner=False)
 def this_tab() -> Tab:
-    return st.session_state.setdefault("tab", Tab(shared_worker()))
+    """Made again after each lost connection, and not only for a new tab."""
+    tab = st.session_state.setdefault("tab", Tab(shared_worker()))
+    tab.come_back()
+    return tab
 
 
 st.set_page_config("Activation Lab", LOGO, layout="wide")
 st.logo(LOGO)
 show.styles()
-link.read(this_tab())
+browser.install(stepwise="/runs")
 pages = [
     st.Page(f"app_pages/{name}.py", title=title, icon=f":material/{icon}:")
     for name, (title, icon) in PAGES.items()
 ]
-st.navigation(pages, position="top").run()
+page = st.navigation(pages, position="top")
+link.read(this_tab(), page.url_path or "lab")
+page.run()

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from actlab.settings.experiment import Event, Experiment
     from actlab.store.format import Fix
     from actlab.studies.fixes import try_fixes
-    from actlab.studies.sweep import compare, sweep
+    from actlab.studies.sweep import compare, stress, sweep
     from actlab.studies.train import train
     from actlab.watching import watch
 
@@ -24,6 +24,7 @@ _HOMES = {
     "Run": "actlab.run",
     "compare": "actlab.studies.sweep",
     "load": "actlab.run",
+    "stress": "actlab.studies.sweep",
     "sweep": "actlab.studies.sweep",
     "train": "actlab.studies.train",
     "try_fixes": "actlab.studies.fixes",
@@ -31,7 +32,7 @@ _HOMES = {
 }
 __all__ = [
     "Event", "Experiment", "Finding", "Fix", "InputError", "Run",
-    "compare", "load", "sweep", "train", "try_fixes", "watch",
+    "compare", "load", "stress", "sweep", "train", "try_fixes", "watch",
 ]  # fmt: skip
 
 

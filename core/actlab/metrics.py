@@ -1,5 +1,6 @@
 """The one table of all that is measured. docs/measures.md defines each in full."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -15,6 +16,7 @@ class Metric:
     meaning: str
     format: str = ".3g"
     decades: tuple[int, int] | None = None  # for a log scale, the least span in powers of ten
+    ends: tuple[int, int] = (0, 1)  # of its fixed colour scale; powers of ten on a log scale
     merge: Literal["latest", "mean", "min", "max"] = "latest"  # over batches and processes
     loggable: bool = False  # whether `run.log` may supply it
 
@@ -23,9 +25,15 @@ class Metric:
 
 
 def number(value: float, pattern: str) -> str:
+    """As people write it: 60 and not 6e+01, 320,000 and not 319743.14, 1e-5 and not 1e-05."""
     if not np.isfinite(value):
         return "n/a"
-    return format(value, ".2g" if abs(value) >= 1e6 else pattern)
+    if abs(value) < 1e6 and "," not in pattern:
+        if abs(value) >= 1000 or "e+" in format(value, pattern):
+            return f"{float(f'{value:.3g}'):,.0f}"
+    elif abs(value) >= 1e6:
+        pattern = ".2g"
+    return re.sub(r"e\+?(-?)0*", r"e\1", format(value + 0.0, pattern))
 
 
 # One value for each hidden layer. They come from `measure.layer.LayerStats`, which merge exactly.
@@ -39,10 +47,14 @@ BY_LAYER = {
     "act_std": Metric("Output std", "Standard deviation of the outputs."),
     "act_max": Metric("Largest output", "The largest output."),
     "grad_norm": Metric("Weight gradient", "L2 norm of the weights' gradient.", ".2g"),
-    "pre_grad_rms": Metric("Gradient", "Its typical size at each layer.", ".2g", (-3, 0)),
+    "pre_grad_rms": Metric("Gradient", "Its typical size at each layer.", ".2g", (-3, 0), (-8, 2)),
     "weight_norm": Metric("Weight norm", "L2 norm of the weights."),
     "update_ratio": Metric(
-        "Update ratio", "Each step over the weights' size. Near 0.001 is usual.", ".2g", (-4, -2)
+        "Update ratio",
+        "Each step over the weights' size. Near 0.001 is usual.",
+        ".2g",
+        (-4, -2),
+        (-6, 0),
     ),
     "rank": Metric("Rank", "Effective rank of the outputs."),
     "unit_grad_rms": Metric("Unit gradient", "The gradient, summed over positions.", ".2g"),
@@ -52,7 +64,7 @@ BY_LAYER = {
     "off": Metric("Off", "Share of units on a rectifier's off side on every row.", ".0%"),
     "always_on": Metric("Always on", "Share of units that are flat on no row.", ".0%"),
     "duplicates": Metric("Duplicates", "Share of units that copy another.", ".0%"),
-    "signal": Metric("Signal", "How much outputs vary from row to row.", decades=(-1, 1)),
+    "signal": Metric("Signal", "How much outputs vary from row to row.", ".3g", (-1, 1), (-6, 4)),
     "pre_mean": Metric("Mean pre-activation", "Mean of the pre-activations."),
 }
 # These are taken of the output layer too, as `output_NAME`.

@@ -115,6 +115,7 @@ class Setup(_Record):
     steps: int | None = None  # how many are planned, if that is known
     loss: str = ""  # "cross_entropy", "mse", or the name of another loss
     classes: tuple[str, ...] = ()
+    target: str = ""  # the column of a user's file that it predicts
     marks: tuple[Mark, ...] = ()
     unobserved: tuple[str, ...] = ()  # what could not be seen, a sentence each
     plot: Plot | None = None
@@ -199,6 +200,16 @@ class Recording:
         """Where the layer at this position lies among a frame's units."""
         start = int(self.sizes[:index].sum())
         return slice(start, start + self.setup.layers[index].units)
+
+    def at(self, step: int | None) -> Frame:
+        """The latest frame by a step, or the last of all."""
+        later = len(self.frames) if step is None else int((self.steps <= step).sum())
+        return self.frames[max(later - 1, 0)]
+
+    def last_finite(self, name: str) -> Frame:
+        """The last frame in which any layer has this measure. Divergence leaves the last empty."""
+        known = (f for f in reversed(self.frames) if np.isfinite(f.layers.get(name, np.nan)).any())
+        return next(known, self.frames[-1])
 
     def until(self, index: int) -> Self:
         """The recording as it stood at one frame."""

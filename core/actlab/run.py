@@ -17,7 +17,7 @@ class Run(RunRecord):
     def _repr_html_(self) -> str:
         from actlab.report import html  # the charts take half a second to import
 
-        return html.embedded(self)
+        return html.embedded(html.page(self))
 
 
 def load(source: str | Path | IO[bytes]) -> Run:

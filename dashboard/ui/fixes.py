@@ -7,14 +7,13 @@ import streamlit as st
 from actlab.charts import comparison, units
 from actlab.charts.chart import View
 from actlab.diagnose import STATES
-from actlab.report import tables
+from actlab.report import html, tables
 from actlab.run import Run
 from actlab.store.format import Fix
-from ui import show
+from ui import browser, show
 from ui.lab import Lab
 
 LOSS = replace(comparison.chart("loss", by_layer=False), height=130)
-COLUMNS = (4, 1.2, 4.2, 2.4, 1.4)
 
 
 def button(lab: Lab) -> None:
@@ -30,52 +29,40 @@ def button(lab: Lab) -> None:
     )
 
 
+def training(lab: Lab) -> bool:
+    return (job := lab.tab.jobs.get("fixes")) is not None and job.live
+
+
 def panel(lab: Lab) -> None:
-    job = lab.tab.jobs.get("fixes")
-    if lab.applied:
-        _before_and_after(lab)
-    elif job or (lab.run and lab.current and lab.run.fixes):
-        show.ticking(lambda: _trials(lab), 0.5, lambda: job is not None and job.live)
+    if lab.tried and lab.applied and lab.run and lab.current:
+        _before_and_after(lab.tried, lab.run, lab.applied)
+    if tried := lab.tried:
+        with st.container(border=True, gap="xsmall"):
+            browser.ticking("fixes", lambda: _trials(lab, tried), 0.5, lambda: training(lab))
 
 
-def _trials(lab: Lab) -> None:
-    job, run = lab.tab.jobs.get("fixes"), lab.run
-    if run is None:
-        return
+def _trials(lab: Lab, tried: Run) -> None:
+    job, live = lab.tab.jobs.get("fixes"), training(lab)
     lab.poll()
-    with st.container(border=True, gap="xsmall"):
-        if job and job.error:
-            show.problem(job.error)
-        if job and job.live:
-            note = "Training each change on three seeds…"
-        elif (job and (job.error or job.cancelled)) or not run.fixes:
-            note = "The trials were cut short. Press Try fixes to start them again."
-        else:
-            note = tables.conclusion(run.fixes)
-        show.part("title", "fixes", "Which fix works?", note)
-        with st.container(gap="xxsmall"):
-            for fix, cells in zip(run.fixes, tables.fixes(run.fixes).rows, strict=True):
-                _trial(lab, run, fix, cells)
-
-
-def _trial(lab: Lab, run: Run, fix: Fix, cells: list[str]) -> None:
-    label, _, score, seeds, verdict = cells
-    columns = st.columns(COLUMNS, vertical_alignment="center")
-    columns[0].text(label)
-    columns[2].text(f"{run.recording.score_name} {score}  ({seeds})")
-    columns[3].text(verdict)
-    if fix.changes:
-        columns[1].badge("works" if fix.works else "fails", color="green" if fix.works else "gray")
-        if columns[4].button("Apply", key=f"apply_{label}", size="small"):
+    if live:
+        note = "Training each change on three seeds…"
+    elif (job and job.error) or not tried.fixes:
+        note = (
+            f"{(job and job.error) or 'The trials were cut short.'} Press Try fixes to start again."
+        )
+    else:
+        note = tables.conclusion(tried.fixes)
+    show.part("title", "fixes", "Which fix works?", note)
+    applied = lab.applied.label if lab.applied else None
+    table = html.part("fixes", tables.fixes(tried.fixes), tried.fixes, applied)
+    if label := browser.picked("fixes", table):
+        for fix in (fix for fix in tried.fixes if fix.label == label):
             lab.apply(fix)
-            st.rerun()
+        st.rerun()
 
 
-def _before_and_after(lab: Lab) -> None:
-    if not (lab.applied and lab.run):
-        return
-    before, fix = lab.applied
-    pair = {"Before": before, "After": lab.run}
+def _before_and_after(before: Run, after: Run, fix: Fix) -> None:
+    pair = {"Before": before, "After": after}
     *sides, change = st.columns(3, border=True, gap="xsmall")
     for side, (when, run) in zip(sides, pair.items(), strict=True):
         with side:
@@ -84,6 +71,6 @@ def _before_and_after(lab: Lab) -> None:
     with change:
         show.part("title", "change", fix.label, "The same change in PyTorch:")
         st.code(fix.code, language="python", wrap_lines=True)
-        show.part("key", comparison.palette(list(pair)))
-        groups = {when: [run.recording] for when, run in pair.items()}
-        show.chart("before_after", LOSS, groups)
+        compared = comparison.Compared({when: [run.recording] for when, run in pair.items()})
+        show.part("key", compared.key())
+        show.chart("before_after", LOSS, compared)

@@ -13,21 +13,16 @@ from actlab.guide.results import Result
 from actlab.jobs.client import Job
 from actlab.report import html
 from actlab.settings.experiment import Experiment
-from ui import show
+from ui import browser, show
 from ui.link import open_in_lab
 from ui.tab import Tab
 
 TICK_SECONDS = 0.15
-LOST = "The measurement stopped when this tab lost its connection."
 
 
-def failure(job: Job) -> str | None:
-    return None if job.live else job.error or (None if job.results else LOST)
-
-
-def awaiting(draw: Callable[[], object], *jobs: Job) -> None:
+def awaiting(name: str, draw: Callable[[], object], *jobs: Job) -> None:
     """Draw now, and again when the jobs have ended."""
-    show.ticking(draw, TICK_SECONDS, lambda: any(job.live for job in jobs))
+    browser.ticking(name, draw, TICK_SECONDS, lambda: any(job.live for job in jobs))
 
 
 @cache
@@ -64,11 +59,11 @@ def card(tab: Tab, name: str, claim: Claim) -> None:
         if job:
             if running and not job.live:  # it ended while the button was drawn
                 st.rerun()
-            awaiting(lambda: _result(tab, name, job), job)
+            awaiting(slot, lambda: _result(tab, name, job), job)
 
 
 def _result(tab: Tab, name: str, job: Job) -> None:
-    if error := failure(job):
+    if error := job.error:
         show.problem(error)
     if error or not job.results:
         return

@@ -38,7 +38,7 @@ def gallery(tab: Tab) -> None:
                 return
         if name not in ACTIVATIONS:
             asked = tab.follow("profiles", {"names": [name]}, slot="formula")
-        guide.awaiting(lambda: _profile(tab, name, table, asked), table, asked)
+        guide.awaiting("profile", lambda: _profile(tab, name, table, asked), table, asked)
 
 
 def _formula_box() -> str:
@@ -50,9 +50,9 @@ def _formula_box() -> str:
 
 
 def _profile(tab: Tab, name: str, table: Job, asked: Job) -> None:
-    if error := guide.failure(table) or guide.failure(asked):
+    if error := table.error or asked.error:
         show.problem(error)
-        if guide.failure(table) and st.button("Measure again"):
+        if table.error and st.button("Measure again"):
             tab.cancel("profiles")
             st.rerun()
         return

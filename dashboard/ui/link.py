@@ -1,34 +1,39 @@
 """The page's address holds the whole experiment, so that a link repeats it."""
 
+import re
 from pathlib import Path
 
 import streamlit as st
 
 from actlab.data import BUILT_IN
 from actlab.errors import InputError
-from actlab.settings.experiment import Experiment
+from actlab.settings.experiment import SETTINGS, Experiment, unknown
 from ui import uploads
 from ui.tab import Tab
 
-# What pages add to a link beside the experiment's own settings.
-EXTRAS = (
-    "run",
-    "upload",
-    "vary",
-    "values",
-    "seeds",
-    "fair",
-    "across",
-    "across_values",
-    "up",
-    "up_values",
-    "beside",
-)
+# What each page adds to a link beside the experiment's own settings.
+EXTRAS = {
+    "lab": ("run",),
+    "compare": (
+        "view",
+        "activations",
+        "stress_seeds",
+        "vary",
+        "values",
+        "seeds",
+        "fair",
+        "along",
+        "step",
+    ),
+    "map": ("across", "across_values", "up", "up_values", "beside", "fair", "colour"),
+}
+KNOWN = {*SETTINGS, "upload", *(name for names in EXTRAS.values() for name in names)}
+TRACKING = re.compile(r"(utm|mc|pk|hsa|mtm)?_.*|.*(clid|_id|_tok)|ref|source|si|igshid")
 
 
 def parse(link: dict[str, str]) -> Experiment:
     """A link never names a path: an upload is found by the hash of its content."""
-    experiment = Experiment.from_text({k: v for k, v in link.items() if k not in EXTRAS})
+    experiment = Experiment.from_text({k: v for k, v in link.items() if k in SETTINGS})
     if experiment.dataset in BUILT_IN:
         return experiment
     if upload := uploads.find(link.get("upload", ""), experiment.dataset):
@@ -39,25 +44,37 @@ def parse(link: dict[str, str]) -> Experiment:
     )
 
 
-def read(tab: Tab) -> None:
-    """Take the link that opened this tab, once: later reruns may carry an address that is stale."""
-    if not tab.opened:
-        link = st.query_params.to_dict()
+def read(tab: Tab, page: str) -> None:
+    """Take the address on coming to a page, as by a link or by Back. Later reruns on that page may
+    carry one that is stale. The menu's own links carry none."""
+    link = {k: v for k, v in st.query_params.to_dict().items() if not TRACKING.fullmatch(k)}
+    with tab.lock:
+        if page == tab.page:
+            return
+        tab.go_to(page)
+        if not (link and page in EXTRAS):
+            return
         try:
             tab.use(parse(link))
         except InputError as error:
-            tab.refused_link, link = f"This link was not used. {error}", {}
-        tab.extras = {name: text for name, text in link.items() if name in EXTRAS}
-        tab.opened = True
+            tab.link_fault = f"This link was not used. {error}"
+            return
+        # A link that names no view is of runs side by side.
+        tab.choices[page] = {"view": "side"} | {k: v for k, v in link.items() if k in EXTRAS[page]}
+        if strange := [unknown(name) for name in link if name not in KNOWN][:5]:
+            tab.link_fault = f"Part of this link was left out. {'; '.join(strange)}"
 
 
 def write(experiment: Experiment, **extras: object) -> None:
     extras["upload"] = Path(experiment.dataset).parent.name
-    link = experiment.without_folders().to_text() | {k: str(v) for k, v in extras.items() if v}
+    link = experiment.without_folders().to_text() | {
+        k: str(v) for k, v in extras.items() if v not in ("", None)
+    }
     if link != st.query_params.to_dict():
         st.query_params.from_dict(link)
 
 
 def open_in_lab(tab: Tab, experiment: Experiment) -> None:
-    tab.use(experiment)
-    st.switch_page("app_pages/lab.py")
+    address = st.query_params.to_dict()  # or it would be wiped from the page that Back returns to
+    tab.send_to_lab(experiment)
+    st.switch_page("app_pages/lab.py", query_params=address)

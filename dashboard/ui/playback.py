@@ -4,7 +4,7 @@ import streamlit as st
 
 from actlab.errors import InputError
 from actlab.settings.experiment import SETTINGS
-from actlab.settings.grid import show as show_value
+from actlab.settings.labels import show as show_value
 from ui import board, show
 from ui.lab import Lab
 
@@ -13,11 +13,19 @@ MID_RUN = "It is marked on the charts and kept in the link. After the end, the r
 
 
 def player(lab: Lab) -> None:
-    label, icon = ("Pause", "pause") if lab.playing else ("Play", "play_arrow")
+    label, icon = ("Replay", "replay") if lab.at_end else ("Play", "play_arrow")
+    label, icon = ("Pause", "pause") if lab.playing else (label, icon)
     st.button(
-        label, icon=f":material/{icon}:", width=92, on_click=lab.play, args=(not lab.playing,)
+        label, icon=f":material/{icon}:", width=98, on_click=lab.play, args=(not lab.playing,)
     )
-    st.button("Step", icon=":material/skip_next:", help="One update.", on_click=lab.single_step)
+    help = "The run has ended. More settings has its steps." if lab.at_end else "One update."
+    st.button(
+        "Step",
+        icon=":material/skip_next:",
+        help=help,
+        on_click=lab.single_step,
+        disabled=lab.at_end,
+    )
     speed = st.segmented_control(
         "Speed", SPEEDS, default="1×", required=True, key="speed", label_visibility="collapsed",
         persist_state="session",
@@ -25,16 +33,19 @@ def player(lab: Lab) -> None:
     lab.set_speed(SPEEDS[speed or "1×"])
     with st.container(height=54, border=False, vertical_alignment="center", key="timeline"):
         if lab.run and lab.current and not lab.moving():
-            lab.index = board.scrubber(lab.run, lab.index, f"{lab.name}_{lab.jumps}")
+            board.scrubber(lab.run, lab.index, _scrubber_key(lab))
         elif lab.playing:
             st.caption("Pause to replay any step.")
 
 
 def take_changes(lab: Lab) -> None:
-    """Act on the mid-run controls, before anything is drawn."""
-    state = st.session_state
+    """Act on the replay slider and the mid-run controls, before anything is drawn."""
+    state, (drawn, edition) = st.session_state, lab.rate_control
+    if lab.run and lab.current and not lab.moving():
+        lab.index = board.scrubbed(lab.run, lab.index, _scrubber_key(lab))
     try:
-        if (rate := state.get(_rate_key(lab), lab.rate)) != lab.rate:
+        if (rate := state.get(_rate_key(lab), drawn)) != drawn:
+            lab.rate_control = rate, edition
             lab.intervene(lr=rate)
         if state.get("revive"):
             every = state.get("revive_every") or 0
@@ -45,15 +56,21 @@ def take_changes(lab: Lab) -> None:
 
 
 def _rate_key(lab: Lab) -> str:
-    return f"mid_rate_{lab.name}"
+    return f"mid_rate_{lab.rate_control[1]}"
+
+
+def _scrubber_key(lab: Lab) -> str:
+    return f"{lab.name}_{lab.jumps}"
 
 
 def mid_run(lab: Lab) -> None:
+    drawn, edition = lab.rate_control
+    lab.rate_control = (rate := lab.rate), edition + (rate != drawn)
     with st.sidebar.container(border=True, gap="xsmall"):
         st.select_slider(
             "Change the rate in mid-run",
-            sorted({*SETTINGS["lr"].stops, lab.rate}),
-            lab.rate,
+            sorted({*SETTINGS["lr"].stops, rate}),
+            rate,
             format_func=show_value,
             key=_rate_key(lab),
             help=f"Takes effect at the step on screen, without starting again. {MID_RUN}",

@@ -7,7 +7,7 @@ from typing import Any
 import streamlit as st
 
 from actlab.errors import InputError
-from actlab.settings import grid
+from actlab.settings import grid, labels
 from actlab.settings.experiment import SETTINGS, Experiment, parse_setting
 from ui import show, uploads
 from ui.tab import Tab
@@ -16,16 +16,16 @@ IN_VIEW = ("activation", "init", "init_scale", "bias", "lr", "dataset")  # the r
 GROUPS = ("Network", "Training", "Task")
 
 
-def take_changes(tab: Tab) -> None:
-    """Bring the tab's experiment up to date with its controls."""
+def take_changes(tab: Tab) -> str | None:
+    """Bring the tab's experiment up to date with its controls. Returns why that is refused."""
     # Comparing, and not a callback, so that no rerun can miss a change.
     shown = _on_controls(tab.experiment)
     held = {name: st.session_state.get(tab.key(f"set_{name}"), shown[name]) for name in shown}
-    refused = tab.refused_link
+    refused = tab.link_fault
     if changes := {name: value for name, value in held.items() if value != shown[name]}:
         try:
             tab.experiment = _changed(tab.experiment, changes)
-            refused = tab.refused_link = None
+            refused = tab.link_fault = None
             if _on_controls(tab.experiment) != held:  # text was tidied, or a list set the depth
                 tab.use(tab.experiment)
         except InputError as error:
@@ -34,10 +34,12 @@ def take_changes(tab: Tab) -> None:
         show.problem(refused)
     else:
         st.empty()  # keeps everything below in its place
+    return refused
 
 
-def sidebar(tab: Tab, varied: Collection[str] = ()) -> None:
-    """Settings that the page varies itself are greyed out."""
+def sidebar(tab: Tab, fault: str | None, varied: Collection[str] = ()) -> None:
+    """Settings that the page varies itself are greyed out. The popover repeats a `fault`, as it
+    may cover the page's own message."""
     shown = _on_controls(tab.experiment)
 
     def control(name: str) -> None:
@@ -48,6 +50,9 @@ def sidebar(tab: Tab, varied: Collection[str] = ()) -> None:
             control(name)
         with st.container(horizontal=True, gap="xsmall"):
             with st.popover("More settings", width="stretch"):
+                with st.container(width=560):
+                    if fault:
+                        show.problem(fault)
                 columns = st.container(width=560).columns(len(GROUPS))
                 for column, group in zip(columns, GROUPS, strict=True):
                     with column:
@@ -81,13 +86,13 @@ def _control(name: str, value: Any, **common: Any) -> None:
     title, common["help"] = setting.title, setting.tooltip or setting.help
     if setting.stops:
         stops = sorted({*map(float, setting.stops), value})
-        st.select_slider(title, stops, value, grid.show, **common)
+        st.select_slider(title, stops, value, labels.show, **common)
     elif isinstance(value, bool):
         st.toggle(title, value, **common)
     elif name in grid.NAMED:
         options = list(dict.fromkeys([*grid.NAMED[name], value]))
         common["accept_new_options"] = setting.typed
-        st.selectbox(title, options, options.index(value), partial(grid.label, name), **common)
+        st.selectbox(title, options, options.index(value), partial(labels.label, name), **common)
     elif setting.typed:
         st.text_input(title, value, **common)
     elif isinstance(value, int):

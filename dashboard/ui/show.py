@@ -1,7 +1,6 @@
 """Putting things on the page. Whatever may hold a user's text goes through escaped HTML, since
 Streamlit reads most strings as Markdown."""
 
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -17,6 +16,7 @@ STYLES = """
 [data-testid="stMainBlockContainer"] { padding-left: 1.6rem; padding-right: 1.6rem; }
 [data-stale="true"] { opacity: 1 !important; }
 [data-testid="stStatusWidget"] { display: none; }
+[class*="st-key-unseen_"] { display: none; }
 .al-title { min-height: 2.5em; }
 .al-verdict { min-height: 5.9em; }
 """
@@ -55,7 +55,7 @@ def panel(
     name: str, drawn: Chart[T], subject: T, *, selection: str | None = None, title: str = ""
 ) -> dict[str, Any]:
     """A chart under its question."""
-    part("title", name, title or drawn.question, drawn.note)
+    part("title", name, title or drawn.question, drawn.note_for(subject))
     return chart(name, drawn, subject, selection=selection)
 
 
@@ -64,18 +64,6 @@ def row(charts: dict[str, Chart[T]], subject: T) -> None:
     for column, (name, drawn) in zip(columns, charts.items(), strict=True):
         with column:
             panel(name, drawn, subject)
-
-
-def ticking(draw: Callable[[], object], seconds: float, live: Callable[[], bool]) -> None:
-    """Redraw part of the page while `live()`, and the whole page once when that ends."""
-    began_live = live()
-
-    def tick() -> None:
-        if began_live and not live():
-            st.rerun()
-        draw()
-
-    st.fragment(tick, run_every=seconds if began_live else None)()
 
 
 def _with_trail(name: str, latest: pa.Table) -> pa.Table:

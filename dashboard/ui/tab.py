@@ -2,9 +2,13 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from operator import is_
 from typing import Any, TypeVar
 
+from actlab.errors import InputError
 from actlab.jobs.client import Job, Worker
 from actlab.settings.experiment import Experiment
 
@@ -18,27 +22,48 @@ class Tab:
     worker: Worker
     experiment: Experiment = field(default_factory=Experiment)
     jobs: dict[str, Job] = field(default_factory=dict)  # one to a slot; the newest wins
-    opened: bool = False  # whether its link has been read
-    extras: dict[str, str] = field(default_factory=dict)  # the pages' own choices, as in a link
+    page: str = ""
+    away: bool = False  # whether its connection is lost
+    choices: dict[str, dict[str, str]] = field(default_factory=dict)  # each page's, as in a link
+    # For each page that has sent a run to the Lab: its own experiment, and the one that it sent.
+    sent: dict[str, tuple[Experiment, Experiment]] = field(default_factory=dict)
     edition: int = 0
-    refused_link: str | None = None  # why the link that it was opened with could not be used
+    link_fault: str | None = None  # what was wrong with the link that it was opened with
     parts: dict[Any, Any] = field(default_factory=dict)
     # An interrupted rerun can still be at work when the next begins.
     lock: threading.RLock = field(default_factory=threading.RLock)
+
+    @property
+    def extras(self) -> dict[str, str]:
+        """This page's own choices."""
+        return self.choices.setdefault(self.page, {})
 
     def key(self, name: str) -> str:
         """A control's key. Controls are given new values by getting new keys: writing to session
         state is lost when a rerun is interrupted, and the browser then reports a stale value."""
         return f"{name}_{self.edition}"
 
-    def without_events(self) -> Experiment:
-        """For pages that vary a setting: a rate changed in mid-run would override it."""
-        return self.experiment.replace(events=())
-
     def use(self, experiment: Experiment) -> None:
         """Put another experiment on the controls."""
-        self.experiment, self.refused_link = experiment, None
+        self.experiment, self.link_fault = experiment, None
         self.edition += 1
+
+    def send_to_lab(self, experiment: Experiment) -> None:
+        self.sent[self.page] = self.experiment, experiment
+        self.page = "lab"
+        self.use(experiment)
+
+    def go_to(self, page: str) -> None:
+        """A study is found as it was left, but for what the user has changed since: the settings of
+        a run that it sent to the Lab do not become its own."""
+        self.page = page
+        if page in self.sent:
+            own, sent = self.sent.pop(page)
+            changes = {
+                name: value for name, value in self.experiment if value != getattr(sent, name)
+            }
+            with suppress(InputError):
+                self.use(own.replace(**changes))
 
     def part(self, make: Callable[["Tab"], T]) -> T:
         """A page's own state, made on first use."""
@@ -56,22 +81,35 @@ class Tab:
     def follow(
         self, kind: str, arguments: dict[str, Any], *, slot: str = "", **options: Any
     ) -> Job:
-        """The job in a slot, started anew unless it has these arguments."""
+        """The job in a slot, started anew unless it has these arguments. After a reload, the one
+        that the page had before is taken over."""
+
+        def wanted(job: Job) -> bool:
+            return (job.kind, job.arguments) == (kind, arguments)
+
         with self.lock:
-            job = self.jobs.get(slot or kind)
-            if job and job.arguments == arguments:
+            if (job := self.jobs.get(slot or kind)) and wanted(job):
                 return job
-            return self.start(kind, arguments, slot=slot, **options)
+            if not (job := self.worker.claim(wanted)):
+                return self.start(kind, arguments, slot=slot, **options)
+            self.cancel(slot or kind)
+            self.jobs[slot or kind] = job
+            return job
 
     def cancel(self, slot: str) -> None:
         if job := self.jobs.pop(slot, None):
-            job.tell(cancelled=True, abandoned=False)
+            job.tell(cancelled=True)
 
     def leave(self) -> None:
-        """The tab has closed or is reloading. The Lab's run waits a while to be picked up again."""
-        for slot, job in list(self.jobs.items()):
-            if slot == "lab":
-                job.controls["was_playing"] = job.controls["playing"]
-                job.tell(playing=False, abandoned=True)
-            else:
-                job.tell(cancelled=True)
+        """The tab has closed, is reloading, or has lost its connection. Its jobs wait a while."""
+        self.away = True
+        for job in list(self.jobs.values()):
+            self.worker.park(job)
+
+    def come_back(self) -> None:
+        """Jobs that have expired, or that another tab has taken over, will be started anew."""
+        with self.lock:
+            for slot, job in list(self.jobs.items()) if self.away else ():
+                if not self.worker.claim(partial(is_, job)) and (job.live or job.cancelled):
+                    del self.jobs[slot]
+            self.away = False

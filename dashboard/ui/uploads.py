@@ -5,7 +5,7 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import streamlit as st
@@ -13,6 +13,8 @@ import streamlit as st
 from actlab import data
 from actlab.errors import InputError
 from actlab.report import tables
+from actlab.run import Run
+from actlab.settings.experiment import Experiment
 from actlab.store import home
 from actlab.store.folder import Reader, write_whole
 from ui import show
@@ -46,6 +48,51 @@ def button(tab: Tab) -> None:
         st.session_state.uploading = True
     if st.session_state.get("uploading"):
         _dialog(tab)
+
+
+def open_button(run: Run, experiment: Experiment) -> Experiment | None:
+    """Returns a run's experiment once the user wants it in the Lab, and its data is here."""
+    state = st.session_state
+    if st.button("Open in the Lab"):
+        state.wanted_run = run.created
+    if state.get("wanted_run") != run.created:
+        return None
+    here = state.pop("found_data", None) or _with_its_data(run, experiment)
+    if here:
+        del state.wanted_run
+    else:
+        _ask_for_data(run, experiment)
+    return here
+
+
+def _with_its_data(run: Run, experiment: Experiment) -> Experiment | None:
+    if experiment.dataset in data.BUILT_IN:
+        return experiment
+    name = PureWindowsPath(experiment.dataset).name  # which takes either slash
+    named = (path for path in home.home().glob("uploads/*/*") if path.name == name)
+    return next(filter(None, (_if_same_data(run, experiment, path) for path in named)), None)
+
+
+def _if_same_data(run: Run, experiment: Experiment, path: Path) -> Experiment | None:
+    with suppress(InputError):
+        moved = experiment.replace(dataset=path)
+        return moved if run.data_checksum in (None, moved.split().checksum) else None
+    return None
+
+
+@st.dialog("Its data", on_dismiss=lambda: st.session_state.pop("wanted_run", None))
+def _ask_for_data(run: Run, experiment: Experiment) -> None:
+    name = PureWindowsPath(experiment.dataset).name
+    st.text(f"This run was trained on {name}. Upload that file to train it here.")
+    if files := st.file_uploader(
+        "Its data", accept_multiple_files=True, label_visibility="collapsed"
+    ):
+        path = _stored(tuple(file.file_id for file in files), files)
+        if not (same := _if_same_data(run, experiment, path)):
+            show.problem("This is not the data that the run was trained on.")
+        if same or st.button("Train on it all the same"):
+            st.session_state.found_data = same or experiment.replace(dataset=path)
+            st.rerun()
 
 
 def _close() -> None:

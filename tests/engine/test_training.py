@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from actlab import Event, Experiment, InputError, train
-from actlab.engine.training import Training, frame_steps
+from actlab.engine.training import Training
+from actlab.settings.schedule import frame_steps
 from tests.engine.reference import assert_same_run, finished, twin
 
 SMALL = Experiment(dataset="wine", depth=3, width=12, steps=40, lr=0.01)

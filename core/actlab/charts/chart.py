@@ -17,7 +17,8 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from actlab.charts.colours import INK
+from actlab.charts.colours import INK, ZERO
+from actlab.metrics import Metric
 from actlab.recording import Frame, Recording
 
 Columns = Mapping[str, Any]
@@ -44,6 +45,10 @@ class Chart(Generic[T]):
     build: Callable[[], Any]  # the Altair chart
     data: Callable[[T], Tables]
     height: int = 190
+    remark: Callable[[T], str] | None = None  # where it has anything to say, it replaces the note
+
+    def note_for(self, subject: T) -> str:
+        return (self.remark and self.remark(subject)) or self.note
 
     @cached_property
     def _spec(self) -> str:
@@ -125,7 +130,12 @@ def share_axis(field: str, top: float = 1) -> alt.Y:
     return alt.Y(f"{field}:Q", title=None, scale=alt.Scale(domain=[0, top], nice=False), axis=axis)
 
 
-POWER_LABEL = "abs(datum.value) < 3 ? format(pow(10, datum.value), '~f') : '1e' + datum.value"
+POWER_LABEL = (
+    "datum.value % 1 ? '' : abs(datum.value) < 4 ? format(pow(10, datum.value), ',~f') "
+    ": '1e' + datum.value"
+)
+# The end of a module's path tells it from its neighbours.
+NAME_LABEL = "truncate(datum.value, 16, 'left')"
 
 
 def power_axis(field: str) -> alt.Y:
@@ -134,9 +144,14 @@ def power_axis(field: str) -> alt.Y:
     return alt.Y(f"{field}:Q", title=None, scale=alt.Scale(zero=False, nice=False), axis=axis)
 
 
-def layer_axis(field: str = "layer") -> alt.X:
-    axis = alt.Axis(labelAngle=0, labelOverlap="parity", labelSeparation=4, ticks=False)
-    return alt.X(f"{field}:O", title="layer", axis=axis)
+def layer_axis(named: bool) -> alt.X:
+    """Layers in their order. Those that are `named`, and not numbered, need slanted labels."""
+    axis = alt.Axis(
+        labelAngle=-35 * named, labelExpr=NAME_LABEL, labelOverlap="parity", labelSeparation=4
+    )
+    if named:  # slanted labels overlap as boxes long before they do as text
+        axis.labelOverlap, axis.labelFontSize = alt.ExprRef("length(domain('x')) > 16"), 10
+    return alt.X("name:O", title=None if named else "layer", sort=None, axis=axis)
 
 
 def step_axis(field: str = "step") -> alt.X:
@@ -148,14 +163,49 @@ def step_axis(field: str = "step") -> alt.X:
 
 
 def decades(values: np.ndarray, low: float, high: float) -> tuple[float, float]:
-    """Whole powers of ten that hold the values, and at least 10^low to 10^high."""
+    """Whole powers of ten that hold the values, and at least 10^low to 10^high. If any is zero,
+    the floor lies lower still, and between two powers, so that no label gives it a size."""
     seen = np.log10(values[np.isfinite(values) & (values > 0)])
-    return np.floor(seen.min(initial=low + 0.2) - 0.2), np.ceil(seen.max(initial=high - 0.5) + 0.5)
+    floor = np.floor(seen.min(initial=low + 0.2) - 0.2)
+    ceiling = np.ceil(seen.max(initial=high - 0.5) + 0.5)
+    return floor - ((ceiling - floor) // 8 + 0.7) * (values == 0).any(), ceiling
 
 
 def powers(values: np.ndarray, floor: float) -> np.ndarray:
     """Logarithms, with zero on the floor of the axis."""
     return np.maximum(np.log10(values), floor)
+
+
+def zero_label() -> alt.Chart:
+    """Says, from the table that `zeros` makes, that the floor of a log axis stands for zero."""
+    right: dict[str, Any] = {"x": alt.ExprRef("width"), "y": alt.ExprRef("height - 3")}
+    marks = on("zero").mark_text(align="right", baseline="bottom", fontSize=10, color=INK, **right)
+    return marks.encode(text="text:N")
+
+
+def zeros(values: np.ndarray) -> Tables:
+    return {"zero": {"text": ["exactly 0" * bool((values == 0).any())]}}
+
+
+def colour_bar(field: str, metric: Metric, length: int) -> alt.Color:
+    """A fixed scale, so that a colour means the same in every run. On a log scale, the field holds
+    powers of ten, and those beyond the ends take the ends' colours."""
+    legend = alt.Legend(
+        type="gradient", title=None, offset=6, gradientThickness=8, gradientLength=length,
+        labelFontSize=11, values=[0, 0.25, 0.5, 0.75, 1], format="%",
+    )  # fmt: skip
+    if metric.decades:
+        low, high = metric.ends
+        legend.values, legend.labelExpr = list(range(low, high + 1, 2)), POWER_LABEL
+    scheme: Any = "viridis" if metric.decades else "yelloworangered"
+    scale = alt.Scale(domain=list(metric.ends), scheme=scheme, clamp=True, nice=False)
+    return alt.Color(f"{field}:Q", scale=scale, legend=legend)
+
+
+def zero_key() -> alt.FillDatum:
+    """The colour of exactly zero, with its own entry beside a `colour_bar`."""
+    legend = {"title": None, "symbolType": "square", "labelFontSize": 11, "offset": 6}
+    return alt.FillDatum("0", type="nominal", scale={"range": [ZERO]}, legend=legend)
 
 
 def thinned(count: int, most: int) -> np.ndarray:
@@ -191,6 +241,15 @@ class View:
     @property
     def names(self) -> np.ndarray:
         return np.array([str(name) for name in self.recording.names])
+
+    @property
+    def named(self) -> bool:
+        """Whether any layer's name is longer than a number."""
+        return any(len(name) > 3 for name in self.names)
+
+    def last_finite(self, measure: str) -> Frame:
+        """Once a run has diverged, its last numbers say more than none."""
+        return Recording(self.recording.setup, self.frames).last_finite(measure)
 
     def picture(self, name: str) -> np.ndarray | None:
         """The latest of a picture that not every frame has."""

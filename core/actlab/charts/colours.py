@@ -11,10 +11,12 @@ INK = "#858c97"
 ACCENT = "#3d8fd6"
 SPARSE = "#2a9d8f"
 GRADIENT = "#8e6bd1"
+ZERO = "#9aa1ab"  # on a colour scale
 
 STATE_COLOURS = {
     "active": "#6fb1e8",
     "dormant": "#c9cfd6",
+    "saturated": "#f7d9a0",
     "stuck": "#f0a830",
     "dead": "#b5232d",
     "missing": "#5d5470",
@@ -39,6 +41,7 @@ VERDICT_COLOURS = {
     "overfitting": "#c7b3e5",
     "collapse": "#6b4040",
     "undetermined": STATE_COLOURS["dormant"],
+    "refused": "#ffffff00",
 }
 SERIES = (
     "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8e5fd9",

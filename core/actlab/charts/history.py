@@ -9,10 +9,11 @@ import numpy as np
 
 from actlab.charts import colours
 from actlab.charts.chart import (
-    POWER_LABEL,
+    NAME_LABEL,
     Chart,
     Tables,
     View,
+    colour_bar,
     decades,
     extent,
     message,
@@ -22,8 +23,11 @@ from actlab.charts.chart import (
     share_axis,
     step_axis,
     thinned,
+    zero_key,
+    zero_label,
+    zeros,
 )
-from actlab.metrics import METRICS
+from actlab.metrics import METRICS, Metric
 
 POINTS = 64  # to a line
 LINES = 8  # a deeper network gets a map of layers against time
@@ -32,10 +36,10 @@ MAP_ROWS, MAP_COLUMNS = 32, 26
 QUESTIONS = {
     "stuck": "When did units die?",
     "sparsity": "How did sparsity change?",
-    "saturated": "Are units saturated?",
+    "saturated": "How did saturation change?",
     "pre_grad_rms": "How did the gradient change?",
     "update_ratio": "How large are the steps?",
-    "signal": "Does the signal get through?",
+    "signal": "How large is the signal?",
 }
 
 
@@ -80,6 +84,8 @@ def _lines_chart(log: bool) -> Any:
         title="layer",
         titleFontSize=11,
         titlePadding=2,
+        labelFontSize=11,
+        labelExpr=NAME_LABEL,
         orient="right",
         offset=4,
         symbolType="stroke",
@@ -87,29 +93,25 @@ def _lines_chart(log: bool) -> Any:
     )
     scale = alt.Scale(scheme=alt.SchemeParams("plasma", extent=[0.92, 0.2]))
     lines = on("lines").mark_line(strokeWidth=1.8)
-    colour = alt.Color("layer:O", scale=scale, legend=legend)
-    return (
-        lines.encode(step_axis(), y, colour, tooltip=_tooltip(log))
-        + extent("range", y=y)
-        + timeline()
-    )
+    colour = alt.Color("name:O", sort=None, scale=scale, legend=legend)
+    lines = lines.encode(step_axis(), y, colour, tooltip=_tooltip(log))
+    return lines + extent("range", y=y) + zero_label() + timeline()
 
 
-def _map_chart(log: bool) -> Any:
-    legend = alt.Legend(
-        type="gradient", title=None, offset=4, gradientThickness=8, gradientLength=110, tickCount=4
-    )
-    if log:
-        legend.labelExpr, legend.tickMinStep = POWER_LABEL, 1
-    else:
-        legend.format = "%"
-    scale = alt.Scale(scheme="viridis") if log else alt.Scale(scheme="yelloworangered")
-    colour = alt.Color("y:Q", scale=scale, legend=legend)
-    y = alt.Y("layer:O", axis=alt.Axis(labelOverlap="parity", labelSeparation=3, ticks=False))
-    cells = on("lines").mark_rect()
-    seams = alt.Stroke("y:Q", scale=scale, legend=None)  # the same colour, to close the gaps
-    cells = cells.encode(step_axis("since"), y, colour, seams, x2="step:Q", tooltip=_tooltip(log))
-    return cells + extent("range", color=colour, stroke=seams) + timeline()
+def _map_chart(metric: Metric) -> Any:
+    axis = alt.Axis(labelOverlap="parity", labelSeparation=3, labelExpr=NAME_LABEL)
+    place: dict[str, Any] = {
+        "x": step_axis("since"),
+        "x2": "until:Q",
+        "y": alt.Y("name:O", title="layer", sort=None, axis=axis),
+        "tooltip": _tooltip(metric.decades is not None),
+    }
+    # An outline in a cell's own colour closes the seams between cells.
+    cells = on("lines").mark_rect(stroke=alt.ExprRef("scale('color', datum.y)"))
+    cells = cells.transform_filter("datum.value > 0").encode(colour_bar("y", metric, 95), **place)
+    nothing = on("lines").mark_rect(stroke=colours.ZERO).transform_filter("datum.value === 0")
+    both = (cells + nothing.encode(zero_key(), **place)).resolve_scale(fill="independent")
+    return extent("layers", y=place["y"]) + both + timeline()  # the first gives the order
 
 
 def _by_layer(measure: str, deep: bool, view: View) -> Tables:
@@ -118,18 +120,18 @@ def _by_layer(measure: str, deep: bool, view: View) -> Tables:
     layers = thinned(len(view.numbers), MAP_ROWS)
     values, steps = everything[frames][:, layers], view.recording.steps[frames]
     low, high = decades(everything, *span) if span else (0, 1)
-    since = np.append(0, steps[:-1])
-    return timeline_tables(view, values) | {
-        "lines": {
-            "step": np.repeat(steps, len(layers)),
-            "since": np.repeat(since, len(layers)),
-            "layer": np.tile(view.numbers[layers], len(frames)),
-            "name": np.tile(view.names[layers], len(frames)),
-            "value": values,
-            "y": powers(values, low) if span else values,
-        },
-        "range": {"y": [low, high]},
+    edges = np.concatenate([steps[:1], (steps[1:] + steps[:-1]) / 2, [max(steps[-1], 0.5)]])
+    lines = {
+        "step": np.repeat(steps, len(layers)),
+        "since": np.repeat(edges[:-1], len(layers)),
+        "until": np.repeat(edges[1:], len(layers)),
+        "name": np.tile(view.names[layers], len(frames)),
+        "value": values,
+        "y": powers(values, low) if span else values,
     }
+    order: Tables = {"layers": {"name": view.names[layers]}}
+    axis: Tables = {"range": {"y": [low, high]}} | zeros(values[:, : len(layers) * bool(span)])
+    return timeline_tables(view, values) | {"lines": lines} | (order if deep else axis)
 
 
 def over_time(measure: str, view: View) -> Chart[View]:
@@ -139,7 +141,7 @@ def over_time(measure: str, view: View) -> Chart[View]:
 @cache
 def _over_time(measure: str, deep: bool) -> Chart[View]:
     metric = METRICS[measure]
-    build = partial(_map_chart if deep else _lines_chart, metric.decades is not None)
+    build = partial(_map_chart, metric) if deep else partial(_lines_chart, bool(metric.decades))
     return Chart(QUESTIONS[measure], metric.meaning, build, partial(_by_layer, measure, deep))
 
 
@@ -162,7 +164,7 @@ def _loss_chart() -> Any:
     tooltip = ["series:N", "step:Q", alt.Tooltip("value:Q", format=".4~g")]
     lines = on("lines").mark_line(strokeWidth=1.8)
     lines = lines.encode(step_axis(), power_axis("y"), colour, tooltip=tooltip)
-    return lines + extent("range", y=power_axis("y")) + timeline()
+    return lines + extent("range", y=power_axis("y")) + zero_label() + timeline()
 
 
 def _loss(view: View) -> Tables:
@@ -171,15 +173,19 @@ def _loss(view: View) -> Tables:
     low, high = decades(everything, -1, 0)
     values = everything[:, frames]
     known = np.isfinite(values)  # a watched model's held-out loss comes only now and then
-    return timeline_tables(view, values) | {
-        "lines": {
-            "series": np.repeat(list(LOSSES.values()), len(frames))[known.ravel()],
-            "step": np.tile(view.recording.steps[frames], len(LOSSES))[known.ravel()],
-            "value": values[known],
-            "y": powers(values[known], low),
-        },
-        "range": {"y": [low, high]},
-    }
+    return (
+        timeline_tables(view, values)
+        | zeros(values)
+        | {
+            "lines": {
+                "series": np.repeat(list(LOSSES.values()), len(frames))[known.ravel()],
+                "step": np.tile(view.recording.steps[frames], len(LOSSES))[known.ravel()],
+                "value": values[known],
+                "y": powers(values[known], low),
+            },
+            "range": {"y": [low, high]},
+        }
+    )
 
 
 def _score_chart() -> Any:

@@ -1,5 +1,7 @@
 """One frame, layer by layer."""
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import altair as alt
@@ -20,8 +22,11 @@ from actlab.charts.chart import (
     powers,
     share_axis,
 )
+from actlab.diagnose import wording
+from actlab.metrics import number
 from actlab.recording import BINS, CURVE_X, REACH, STATES
 
+HEIGHT = 175
 LABELLED_LAYERS = 10  # with more bars, their numbers would collide
 HEADROOM = 1.12  # for the number over a full bar
 LOST = ("dead", "stuck")
@@ -30,92 +35,102 @@ NAME = alt.Tooltip("name:N", title="layer")
 
 
 def _labels(view: View, values: np.ndarray, heights: np.ndarray, pattern: str) -> Columns:
-    """Each bar's number, or a mark where it has none."""
-    few = len(values) <= LABELLED_LAYERS
-    text = [("n/a" if few else "×") if np.isnan(v) else format(v, pattern) * few for v in values]
-    return {"layer": view.numbers, "height": heights, "text": text}
+    """Each bar's number or, where there are many, a mark on those that have no bar."""
+    text = [number(value, pattern) for value in values]
+    if len(values) > LABELLED_LAYERS:
+        text = ["×" if np.isnan(value) else "0" * bool(value == 0) for value in values]
+    return {"name": view.names, "height": heights, "text": text}
 
 
-def _label_marks(y: alt.Y) -> alt.Chart:
+def _label_marks(x: alt.X, y: alt.Y) -> alt.Chart:
+    """Drawn first, they keep the layers in order even where a bar is missing."""
     marks = on("labels").mark_text(baseline="bottom", dy=-2, fontSize=10, color=colours.INK)
-    return marks.encode(layer_axis(), y, text="text:N")
+    return marks.encode(x, y, text="text:N")
 
 
-def _sparsity_chart() -> Any:
-    tooltip = [NAME, alt.Tooltip("share:Q", title="zeros", format=".1%")]
-    bars = on("bars").mark_bar(color=colours.SPARSE)
-    bars = bars.encode(layer_axis(), share_axis("share", HEADROOM), tooltip=tooltip)
-    return bars + _label_marks(share_axis("height", HEADROOM))
+def _last_known(measure: str, view: View) -> str:
+    frame = view.last_finite(measure)
+    return "" if frame is view.frame else f"At step {frame.step:,}, the last with finite numbers."
 
 
-def _sparsity(view: View) -> Tables:
-    share = view.frame.layers["sparsity"]
+def _share_chart(colour: str, x: alt.X) -> Any:
+    tooltip = [NAME, alt.Tooltip("share:Q", format=".1%")]
+    bars = on("bars").mark_bar(color=colour)
+    bars = bars.encode(x, share_axis("share", HEADROOM), tooltip=tooltip)
+    return _label_marks(x, share_axis("height", HEADROOM)) + bars
+
+
+def _share(measure: str, view: View) -> Tables:
+    share = view.last_finite(measure).layers[measure]
     return {
-        "bars": {"layer": view.numbers, "name": view.names, "share": share},
+        "bars": {"name": view.names, "share": share},
         "labels": _labels(view, share, np.nan_to_num(share), ".0%"),
     }
 
 
-def _lost_chart() -> Any:
+def _lost_chart(x: alt.X) -> Any:
     colour = alt.Color("state:N", scale=colours.scale(colours.STATE_COLOURS), legend=None)
     tooltip = [NAME, "state:N", alt.Tooltip("share:Q", format=".1%")]
     bars = on("bars").mark_bar()
-    bars = bars.encode(
-        layer_axis(), share_axis("top", HEADROOM), colour, y2="bottom:Q", tooltip=tooltip
-    )
-    return bars + _label_marks(share_axis("height", HEADROOM))
+    bars = bars.encode(x, share_axis("top", HEADROOM), colour, y2="bottom:Q", tooltip=tooltip)
+    return _label_marks(x, share_axis("height", HEADROOM)) + bars
 
 
 def _lost(view: View) -> Tables:
-    sizes, states = view.recording.sizes, view.frame.units["state"]
-    flags = states == np.array([[STATES.index(state)] for state in LOST])
+    sizes, frame = view.recording.sizes, view.last_finite("stuck")
+    flags = frame.units["state"] == np.array([[STATES.index(state)] for state in LOST])
     shares = np.add.reduceat(flags, np.cumsum(sizes) - sizes, axis=1, dtype=float) / sizes
     tops = shares.cumsum(axis=0)
     return {
         "bars": {
-            "layer": np.tile(view.numbers, len(LOST)),
             "name": np.tile(view.names, len(LOST)),
             "state": np.repeat(LOST, len(sizes)),
             "share": shares,
             "top": tops,
             "bottom": tops - shares,
         },
-        "labels": _labels(view, view.frame.layers["stuck"], tops[-1], ".0%"),
+        "labels": _labels(view, frame.layers["stuck"], tops[-1], ".0%"),
     }
 
 
-def _gradient_chart() -> Any:
+def _gradient_chart(x: alt.X) -> Any:
     tooltip = [
         NAME,
         alt.Tooltip("size:Q", title="at the pre-activations (RMS)", format=".3~g"),
         alt.Tooltip("norm:Q", title="of the weights (L2 norm)", format=".3~g"),
     ]
-    bars = on("bars").mark_bar(color=colours.GRADIENT)
-    bars = bars.encode(layer_axis(), power_axis("power"), y2="floor:Q", tooltip=tooltip)
-    labels = _label_marks(power_axis("height"))
-    return bars + labels + extent("range", y=power_axis("power")) + message()
+    y = power_axis("power")
+    bars = on("bars").mark_bar(color=colours.GRADIENT).encode(x, y, y2="floor:Q", tooltip=tooltip)
+    start = on("start").mark_line(color=colours.SERIES[1], strokeDash=[4, 2], strokeWidth=1.8)
+    labels = _label_marks(x, power_axis("height"))
+    return labels + bars + start.encode(x, y) + extent("range", y=y) + message()
 
 
 def _gradient(view: View) -> Tables:
-    """Once a run has diverged, its last finite gradients say more than none."""
-    finite = (f for f in reversed(view.frames) if np.isfinite(f.layers["pre_grad_rms"]).any())
-    frame = next(finite, view.frame)
+    frame, everything = view.last_finite("pre_grad_rms"), view.recording.by_layer("pre_grad_rms")
     size = frame.layers["pre_grad_rms"]
-    floor, ceiling = decades(view.recording.by_layer("pre_grad_rms"), -4, 0)
+    floor, ceiling = decades(everything, -4, 0)
     power = powers(size, floor)
     return {
         "bars": {
-            "layer": view.numbers,
             "name": view.names,
             "size": size,
             "norm": frame.layers["grad_norm"],
             "power": power,
             "floor": np.full(len(size), floor),
         },
-        "labels": _labels(view, size, np.nan_to_num(power, nan=floor), ".1g"),
-        "range": {"power": [floor, ceiling + 0.18 * (ceiling - floor) * (frame is not view.frame)]},
-        "message": {"text": ["" if frame is view.frame else f"Last known, at step {frame.step:,}"]},
+        "start": {"name": view.names, "power": powers(everything[0], floor)},
+        "labels": _labels(view, size, np.where(size > 0, ceiling, floor), ".1g"),
+        "range": {"power": [floor, ceiling + 0.1 * (ceiling - floor)]},
+        "message": {"text": ["Exactly 0: these layers cannot learn" * bool((size == 0).all())]},
     }
+
+
+def _about_gradient(view: View) -> str:
+    none = np.flatnonzero(view.frame.layers["pre_grad_rms"] == 0)
+    if len(none):
+        return f"None at all reaches {wording.layers([view.recording.names[i] for i in none])}."
+    return _last_known("pre_grad_rms", view)
 
 
 def _inputs_chart() -> Any:
@@ -148,7 +163,7 @@ def _inputs(view: View) -> Tables:
     bands = [(layers[i].curve, base - height, base) for i, base in zip(shown, bases, strict=True)]
     bands += [(kinds[0], 0, top)] * (len(kinds) == 1)
     flat = np.array([(*ends, y, y2) for c, y, y2 in bands for ends in c.flat_spans]).reshape(-1, 4)
-    named = slice(None, None, -(-len(shown) // 16))
+    named = slice(None, None, -(-len(shown) // 9))
     return {
         "flat": dict(zip(("x", "x2", "y", "y2"), flat.T, strict=True)),
         "ridges": {
@@ -169,30 +184,40 @@ def _inputs(view: View) -> Tables:
     }
 
 
-SPARSITY = Chart(
-    "How sparse is each layer?",
-    "Share of outputs that are zero. Half is normal for ReLU.",
-    _sparsity_chart,
-    _sparsity,
-    height=175,
-)
-DEAD = Chart(
-    "How many units are dead?",
-    "Dead (red) or stuck (orange): no gradient passes.",
-    _lost_chart,
-    _lost,
-    height=175,
-)
-GRADIENT = Chart(
-    "How much gradient arrives?",
-    "Its typical size at each layer, on a log scale.",
-    _gradient_chart,
-    _gradient,
-    height=175,
-)
+@cache
+def bars(named: bool) -> dict[str, Chart[View]]:
+    """The bar charts, for layers that have names or numbers."""
+
+    def chart(question: str, note: str, build: Callable, data: Callable, remark: Callable) -> Chart:
+        return Chart(question, note, lambda: build(layer_axis(named)), data, HEIGHT, remark)
+
+    def shares(question: str, note: str, measure: str, colour: str) -> Chart:
+        data, remark = partial(_share, measure), partial(_last_known, measure)
+        return chart(question, note, partial(_share_chart, colour), data, remark)
+
+    return {
+        "sparsity": shares(
+            "How sparse is each layer?", "Share of outputs that are zero. Half is normal for ReLU.",
+            "sparsity", colours.SPARSE,
+        ),
+        "saturation": shares(
+            "How saturated is each layer?", "Share of outputs where the curve has levelled off.",
+            "saturated", colours.STATE_COLOURS["stuck"],
+        ),
+        "dead": chart(
+            "How many units are dead?", "Dead (red) or stuck (orange): no gradient passes.",
+            _lost_chart, _lost, partial(_last_known, "stuck"),
+        ),
+        "gradient": chart(
+            "How much gradient arrives?", "Its typical size, on a log scale. Dashed: at the start.",
+            _gradient_chart, _gradient, _about_gradient,
+        ),
+    }  # fmt: skip
+
+
 INPUTS = Chart(
-    "Where on the curve does each layer work?",
-    "Each layer's pre-activations. Shaded: the curve is flat. The ends hold all beyond ±6.",
+    "Where on the curve is each layer?",
+    "Shaded: the curve is flat. The ends hold all beyond ±6.",
     _inputs_chart,
     _inputs,
     height=300,

@@ -9,13 +9,14 @@ import altair as alt
 import numpy as np
 
 from actlab.charts import colours
-from actlab.charts.chart import POWER_LABEL, Chart, Tables, on
+from actlab.charts.chart import Chart, Tables, colour_bar, on
 from actlab.diagnose import STATES
 from actlab.metrics import METRICS
 
 SELECTION = "cell"
-GRADIENT_POWERS = (-9, 3)
 NUMBERS = ("stuck", "gradient", "val_score")
+CLEAR = colours.VERDICT_COLOURS["refused"]
+SPECIAL = {"Diverged": colours.STATE_COLOURS["missing"], "Exactly 0": colours.ZERO}
 COLOURINGS = {"verdict": "Verdict"} | {name: METRICS[name].label for name in NUMBERS}
 
 
@@ -29,18 +30,6 @@ class Diagram:
     outcomes: Mapping[int, Mapping[str, Any]]  # of those that have finished
 
 
-def _colour(colouring: str) -> alt.Color:
-    if colouring == "verdict":  # the page shows a key to the verdicts that occur
-        return alt.Color("colour:N", scale=None)
-    legend = alt.Legend(title=None, gradientThickness=10, format="%")
-    scale = alt.Scale(
-        domain=[0, 1], scheme="yelloworangered" if colouring == "stuck" else "viridis"
-    )
-    if colouring == "gradient":
-        scale.domain, legend.labelExpr = list(GRADIENT_POWERS), POWER_LABEL
-    return alt.Color("level:Q", scale=scale, legend=legend)
-
-
 def _chart(colouring: str, across: str, up: str) -> Any:
     padding: dict[str, Any] = {"paddingInner": 0.05}
     axis = alt.Axis(ticks=False, labelOverlap="parity", labelSeparation=4)
@@ -51,18 +40,22 @@ def _chart(colouring: str, across: str, up: str) -> Any:
         alt.Tooltip("across:N", title=across),
         alt.Tooltip("up:N", title=up),
         "verdict:N",
+        "evidence:N",
         *(
             alt.Tooltip(f"{name}:Q", title=METRICS[name].label.lower(), format=METRICS[name].format)
             for name in NUMBERS
         ),
     ]
     waiting = on("grid").mark_rect(color=colours.INK, opacity=0.12).encode(x, y)
-    # A diverged run has no number to colour by, and is drawn as missing.
-    missing = {"scale": {"invalid": {"color": {"value": colours.STATE_COLOURS["missing"]}}}}
-    cells = on("cells").mark_rect(cursor="pointer", invalid="show")
-    cells = cells.encode(x, y, _colour(colouring), tooltip=tooltip)
+    colour = alt.Color("colour:N", scale=None)  # the page shows a key to those that occur
+    cells = on("cells").mark_rect(cursor="pointer").encode(x, y, colour, tooltip=tooltip)
     cells = cells.add_params(alt.selection_point(SELECTION, fields=["cell"], toggle=False))
-    return (waiting + cells).properties(config=missing)
+    refused = on("cells").mark_text(text="×", color=colours.INK, fontSize=14).encode(x, y)
+    layers = [waiting, refused.transform_filter("datum.refused"), cells]
+    if colouring != "verdict":  # under the cells, which are clear wherever there is a level
+        levels = on("cells").mark_rect().encode(x, y, colour_bar("level", METRICS[colouring], 200))
+        layers.insert(1, levels)
+    return alt.layer(*layers).resolve_scale(color="independent")
 
 
 def _tables(colouring: str, diagram: Diagram) -> Tables:
@@ -72,10 +65,13 @@ def _tables(colouring: str, diagram: Diagram) -> Tables:
     cells = np.array(diagram.cells)[done]
     rows = [diagram.outcomes[cell] for cell in cells]
     numbers = {name: np.array([row[name] for row in rows], dtype=float) for name in NUMBERS}
-    level = numbers.get(colouring, numbers["stuck"]).clip(0, 1)
-    if colouring == "gradient":
-        level = np.log10(numbers["gradient"]).clip(*GRADIENT_POWERS)
     states = [row["state"] for row in rows]
+    colour = np.array([colours.VERDICT_COLOURS[state] for state in states], dtype=str)
+    refused = np.array([state == "refused" for state in states], dtype=bool)
+    value = numbers.get(colouring, numbers["stuck"])
+    if colouring != "verdict":
+        special = [refused, np.isnan(value), value == 0]
+        colour = np.select(special, [CLEAR, *SPECIAL.values()], CLEAR)
     return {
         "grid": {"across": across, "up": up},
         "cells": {
@@ -83,8 +79,10 @@ def _tables(colouring: str, diagram: Diagram) -> Tables:
             "across": across[done],
             "up": up[done],
             "verdict": np.array([STATES[state] for state in states], dtype=str),
-            "colour": np.array([colours.VERDICT_COLOURS[state] for state in states], dtype=str),
-            "level": level,
+            "colour": colour,
+            "evidence": np.array([row["evidence"] for row in rows], dtype=str),
+            "refused": refused,
+            "level": np.log10(value) if colouring == "gradient" else value,
             **numbers,
         },
     }
@@ -94,7 +92,5 @@ def _tables(colouring: str, diagram: Diagram) -> Tables:
 def chart(colouring: str, across: str, up: str) -> Chart[Diagram]:
     """`across` and `up` are the titles of the axes."""
     note = "Each cell is one run; click it to open that run in the Lab."
-    if colouring != "verdict":
-        note += " Slate cells diverged."
     build = partial(_chart, colouring, across, up)
     return Chart("Where does it break?", note, build, partial(_tables, colouring), height=520)

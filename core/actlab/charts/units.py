@@ -26,6 +26,34 @@ DRAWN = 1200  # units drawn as marks; more become a picture, under unseen marks 
 CLICKABLE = 8192  # marks; with more units, one stands for several neighbours
 PICTURE_WIDTH = 1024
 SELECTION = "unit"
+SHOWN = (*STATES, "saturated")  # the last is an active unit that is on a tail for most rows
+MEANINGS = {
+    "dead": "always zero",
+    "stuck": "always on a flat part",
+    "saturated": "mostly on a flat part",
+    "dormant": "barely active",
+    "missing": "no longer finite, or not run",
+}
+
+
+def _shown(states: np.ndarray, rates: np.ndarray, bounded: np.ndarray | bool) -> np.ndarray:
+    """Indices into SHOWN. A rectifier is meant to be flat on many rows, and does not count."""
+    saturated = bounded & (states == STATES.index("active")) & (rates < 0.5)
+    return np.where(saturated, len(STATES), states)
+
+
+def _states(view: View) -> np.ndarray:
+    layers, units = view.recording.setup.layers, view.frame.units
+    bounded = np.repeat([not layer.curve.rectifier for layer in layers], view.recording.sizes)
+    return _shown(units["state"], units["firing_rate"], bounded)
+
+
+def _census(view: View) -> str:
+    counts = dict(zip(SHOWN, np.bincount(_states(view), minlength=len(SHOWN)), strict=True))
+    parts = [
+        f"{counts[state]:,} {state} ({why})" for state, why in MEANINGS.items() if counts[state]
+    ]
+    return f"Of {sum(counts.values()):,} units: {', '.join(parts)}." if parts else ""
 
 
 def _state_colour(legend: alt.Legend | None) -> alt.Color:
@@ -51,7 +79,7 @@ def _map_chart() -> Any:
 
 
 def _map(view: View) -> Tables:
-    sizes, states = view.recording.sizes, view.frame.units["state"]
+    sizes, states = view.recording.sizes, _states(view)
     starts, drawn = np.cumsum(sizes) - sizes, len(states) <= DRAWN
     stride = -(-len(states) // CLICKABLE)
     layer = np.repeat(np.arange(len(sizes)), -(-sizes // stride))
@@ -61,7 +89,7 @@ def _map(view: View) -> Tables:
     if not drawn:
         across = (np.arange(PICTURE_WIDTH) + 0.5) / PICTURE_WIDTH
         shown = states[starts[:, None] + (across * sizes[:, None]).astype(int)]
-        pixels = colours.rgb(map(colours.STATE_COLOURS.__getitem__, STATES)).astype(np.uint8)[shown]
+        pixels = colours.rgb(map(colours.STATE_COLOURS.__getitem__, SHOWN)).astype(np.uint8)[shown]
     return {
         IMAGE: image(pixels),
         "cells": {
@@ -71,7 +99,7 @@ def _map(view: View) -> Tables:
             "left": unit / sizes[layer],
             "right": np.minimum((unit + stride) / sizes[layer], 1) - gap,
             # Unseen marks stay the same from frame to frame, so the browser leaves them alone.
-            "state": np.array(STATES)[states if drawn else np.zeros_like(unit)],
+            "state": np.array(SHOWN)[states if drawn else np.zeros_like(unit)],
             "seen": np.full(len(unit), drawn),
         },
         "chosen": {
@@ -97,11 +125,13 @@ def _history(view: View) -> Tables:
     frames, position = view.frames, _position(view)
     frames = [frames[index] for index in thinned(len(frames), 128)]
     rates = np.array([frame.units["firing_rate"][position] for frame in frames])
+    states = np.array([frame.units["state"][position] for frame in frames])
+    curve = view.recording.setup.layers[view.layer].curve
     return timeline_tables(view, rates) | {
         "history": {
             "step": [frame.step for frame in frames],
             "rate": rates,
-            "state": [STATES[frame.units["state"][position]] for frame in frames],
+            "state": np.array(SHOWN)[_shown(states, rates, not curve.rectifier)],
         }
     }
 
@@ -113,20 +143,21 @@ def _response(view: View) -> Tables:
 
 def describe(view: View) -> str:
     """The chosen unit in a line."""
-    state = STATES[view.frame.units["state"][_position(view)]]
+    state = SHOWN[_states(view)[_position(view)]]
     return f"Layer {view.names[view.layer]}, unit {view.unit}: {state}"
 
 
 UNIT_MAP = Chart(
     "Which units are alive?",
-    "Dead: always zero. Stuck: always on a flat part. Dormant: barely active.",
+    "All are active.",
     _map_chart,
     _map,
     height=215,
+    remark=_census,
 )
 UNIT_HISTORY = Chart(
     "What happened to this unit?",
-    "Share of rows on which it fires. Click any unit.",
+    "Share of rows on which it is not flat. Click any unit.",
     _history_chart,
     _history,
     height=215,

@@ -14,6 +14,8 @@ import typer
 from actlab import resources
 from actlab.errors import InputError
 from actlab.settings.experiment import SETTINGS, Experiment, choices, parse_setting
+from actlab.settings.grid import parse_values, usual
+from actlab.settings.stress import ACTIVATIONS, SEEDS
 
 SICK_EXIT, ERROR_EXIT = 1, 2
 
@@ -26,6 +28,9 @@ ExperimentFile = Annotated[
 Exports = Annotated[
     list[Path] | None,
     typer.Option("--export", help="Write a .html, .csv, .json or .zip file. May be repeated."),
+]
+Scheduler = Annotated[
+    str | None, typer.Option(help="A Dask scheduler to run on.", metavar="ADDRESS")
 ]
 
 
@@ -119,9 +124,7 @@ def train(
 def sweep(
     file: ExperimentFile = None,
     export: Annotated[Path | None, typer.Option(help="Write the table to a .csv file.")] = None,
-    scheduler: Annotated[
-        str | None, typer.Option(help="A Dask scheduler to run on.", metavar="ADDRESS")
-    ] = None,
+    scheduler: Scheduler = None,
     **settings: Any,
 ) -> None:
     """Train every combination of some settings. If interrupted, the same command resumes.
@@ -129,8 +132,6 @@ def sweep(
     Give a flag several values (--activation relu,tanh) or a range (--lr 0.0001..1/16) to vary it.
     With none varied, it maps --init-scale against --lr.
     """
-    from actlab.settings.grid import parse_values, usual
-
     axes = {}
     for name, text in list(settings.items()):
         values = parse_values(name, text) if isinstance(text, str) and name != "target" else [text]
@@ -154,6 +155,33 @@ def sweep(
     terminal.show_sweep(table, list(axes))
     path = path or home.home() / "sweeps" / f"{home.new_folder().name}.csv"
     terminal.show_files(None, [exports.write(path, formats, table)])
+
+
+@command
+def stress(
+    file: ExperimentFile = None,
+    export: Annotated[
+        list[Path] | None, typer.Option(help="Write a .html, .csv or .json file. May be repeated.")
+    ] = None,
+    seeds: Annotated[int, typer.Option(help="How many seeds to try.", min=1)] = SEEDS,
+    scheduler: Scheduler = None,
+    **settings: Any,
+) -> None:
+    """See where each activation breaks: deep, with large steps or weights, with a negative bias,
+    or on unscaled data. Choose them with --activation relu,tanh; formulas work too."""
+    names = parse_values("activation", settings.pop("activation", ",".join(ACTIVATIONS)))
+    experiment = _experiment(file, settings)
+    from actlab.cli import terminal
+    from actlab.report import export as exports
+    from actlab.report.stress import FORMATS
+    from actlab.studies import sweep as sweeps
+
+    paths = [exports.check(path, FORMATS) for path in export or ()]
+    terminal.show_data(experiment)
+    with terminal.progress("Training", None) as advance:
+        found = sweeps.stress(experiment, names, seeds=seeds, scheduler=scheduler, progress=advance)
+    terminal.show_stress(found)
+    terminal.show_files(None, map(found.export, paths))
 
 
 @command

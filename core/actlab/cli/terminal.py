@@ -15,9 +15,10 @@ from actlab import data
 from actlab.diagnose import SICK, STATES
 from actlab.metrics import number
 from actlab.report import tables
+from actlab.report.stress import Stress
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
-from actlab.settings.grid import show
+from actlab.settings.labels import show
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,8 +38,10 @@ def progress(title: str, total: int | None) -> Iterator[Callable[..., None]]:
         yield lambda done, total=total: bar.update(task, completed=done, total=total)
 
 
-def _table(table: tables.Table) -> None:
-    drawn = Table(*table.headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+def _table(table: tables.Table, *, lines: bool = False) -> None:
+    drawn = Table(
+        *table.headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, leading=lines
+    )
     for column in drawn.columns:
         column.overflow = "fold"
     for row in table.rows:
@@ -56,7 +59,7 @@ def show_data(experiment: Experiment) -> None:
 
 def show_run(run: Run, *, advice: bool) -> None:
     console.print(run.name, style="bold")
-    console.print(tables.progress(run))
+    console.print(tables.progress(run) + " · stopped before its end" * (run.status == "stopped"))
     layers = tables.layers(run)
     hidden = set() if console.width >= 120 else {"Activation", "Dead units", "Output std"}
     kept = [index for index, heading in enumerate(layers.headings) if heading not in hidden]
@@ -87,6 +90,13 @@ def show_sweep(table: "pd.DataFrame", axes: list[str]) -> None:
     best = table.nlargest(BEST_CELLS, "val_score").to_dict("records")
     rows = [[*(show(row[name]) for name in axes), number(row["val_score"], ".3f")] for row in best]
     _table(tables.Table([*axes, "Best scores"], rows))
+
+
+def show_stress(stress: Stress) -> None:
+    console.print(stress.title, style="bold")
+    _table(stress.text_table(), lines=True)
+    console.print(repr(stress), end="\n\n")
+    console.print(stress.method, style="dim")
 
 
 def show_files(folder: Path | None, exports: Iterable[Path]) -> None:

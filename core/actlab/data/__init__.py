@@ -3,6 +3,7 @@
 Arrow, pandas and scikit-learn are imported only by the calls that need them.
 """
 
+from dataclasses import replace
 from os import PathLike
 from threading import Lock
 from typing import TYPE_CHECKING
@@ -80,7 +81,8 @@ def _split(
         return _built_in(source, target, task, normalize, seed)
     _, chosen, uses = _plan(source, target, task)
     blocks = [use.block() for use in uses if use.inputs]
-    return split(blocks, chosen.y, chosen.classes, normalize=normalize, seed=seed, rows=chosen.rows)
+    made = split(blocks, chosen.y, chosen.classes, normalize=normalize, seed=seed, rows=chosen.rows)
+    return replace(made, target=chosen.column.name)
 
 
 @cached(_cache(), lock=Lock())

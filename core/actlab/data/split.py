@@ -27,6 +27,7 @@ class Split:
     x_val: np.ndarray
     y_val: np.ndarray
     classes: tuple[str, ...]
+    target: str = ""  # the column of a file that is predicted
 
     @property
     def inputs(self) -> int:

@@ -34,6 +34,7 @@ VERDICTS = {
 SICK = frozenset(VERDICTS) - {"healthy", "undetermined"}
 # What is shown for a run: its verdict, except that a healthy one with a warning is "damaged".
 STATES = {"healthy": VERDICTS["healthy"], "damaged": "Learns with damage"} | VERDICTS
+STATES["refused"] = "Not possible"  # a cell of a study that could not be trained
 
 
 class Stage(IntEnum):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from actlab.diagnose import direct, flat, gradients, learning, summaries, task, units, wording
-from actlab.diagnose.evidence import Evidence
+from actlab.diagnose.evidence import BARELY_TRAINED, Evidence, highest
 from actlab.diagnose.findings import Cause, Diagnosis, Learning, Severity, Stage
 from actlab.recording import Recording
 
@@ -52,6 +52,23 @@ def diagnose(recording: Recording) -> Diagnosis:
         return Diagnosis("undetermined", "Nothing has been measured yet.", ())
     with np.errstate(all="ignore"):
         return _diagnose(Evidence(recording))
+
+
+def needs_more_frames(recording: Recording, diagnosis: Diagnosis) -> bool:
+    """Whether a run with only a few frames could get another verdict from the usual number.
+
+    A loss that has been huge may have swung between them, and they understate how far the weights
+    have moved.
+    """
+    with np.errstate(all="ignore"):
+        e = Evidence(recording)
+        wild = highest(e.relative_loss) >= gradients.CALM and e.relative_loss[-1] > 0.1
+        if wild and diagnosis.learning in ("learnt", "partial"):
+            return diagnosis.verdict != "exploding_gradients"
+        if not 0.4 * BARELY_TRAINED < e.cumulative_update < BARELY_TRAINED:
+            return False
+        e.cumulative_update = BARELY_TRAINED
+        return _diagnose(e).state != diagnosis.state
 
 
 def _diagnose(e: Evidence) -> Diagnosis:

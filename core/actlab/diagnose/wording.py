@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from actlab.diagnose.findings import Cause, Finding, Severity
 from actlab.diagnose.sentences import WHAT, WHY
+from actlab.metrics import number
 
 LISTED = 4  # layers named in a sentence
 
@@ -82,7 +83,4 @@ def layers(names: Sequence[int | str]) -> str:
 
 def figure(value: float) -> str:
     """Two or three digits, with an exponent only where it is shorter."""
-    if 100 <= abs(value) < 1e6:
-        return f"{float(f'{value:.3g}'):,.0f}"
-    digits = 3 if 10 <= abs(value) < 99.9 else 2
-    return f"{value + 0.0:.{digits}g}".replace("e+0", "e").replace("e+", "e").replace("e-0", "e-")
+    return number(value, ".3g" if abs(value) >= 10 else ".2g")

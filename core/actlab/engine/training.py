@@ -5,7 +5,6 @@ import time
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import torch
@@ -19,28 +18,11 @@ from actlab.engine.spec import PopulationSpec
 from actlab.errors import InputError
 from actlab.recording import STATES, Frame, Layer, Mark, Recording, Setup, Status
 from actlab.settings.experiment import MAX_EVENTS, Event, Experiment
+from actlab.settings.schedule import default_frames, frame_steps
 
 RANK_EVERY = 10  # frames
 RESPONSE_BUDGET = 100_000  # units × frames with responses in every frame; then in every tenth
-FRAMES = 60
 AFTER_EVENT = (0, 1, 2, 4, 8, 16)  # a change in mid-run acts as fast as a bad start
-
-
-@lru_cache(maxsize=64)
-def frame_steps(steps: int, count: int) -> tuple[int, ...]:
-    """About `count` steps from 0 to `steps`. Half are spaced evenly, and half by ratio: units die
-    within the first few steps."""
-    if steps < count:
-        return tuple(range(steps + 1))
-    fine = np.geomspace(1, steps + 1, 512) - 1
-    progress = np.log1p(fine) / np.log1p(steps) + fine / steps
-    chosen = np.interp(np.linspace(0, 2, count), progress, fine).round().astype(int)
-    return tuple(np.unique(np.maximum(chosen, np.arange(count))).tolist())
-
-
-def default_frames(steps: int) -> int:
-    """Long runs get more frames, but slowly: 60 up to 10,000 steps, 240 at a million."""
-    return FRAMES + round(90 * np.log10(max(steps, 10_000) / 10_000))
 
 
 @dataclass(eq=False)
@@ -118,7 +100,7 @@ class Training:
         if event.step < self.step:
             raise InputError(f"events: step {event.step} is over; this run is at step {self.step}")
         for member in self._active:
-            member.experiment = member.experiment.replace(events=(*member.experiment.events, event))
+            member.experiment = member.experiment.with_event(event)
 
     def weights(self, member: Member) -> dict[str, np.ndarray] | None:
         if member not in self._active:
@@ -137,6 +119,7 @@ class Training:
             steps=experiment.steps,
             loss=self.spec.loss,
             classes=split.classes,
+            target=split.target,
             optimizer=experiment.optimizer,
             plot=None if self._bare else pictures.plot(split),
         )

@@ -9,9 +9,8 @@ from actlab.fixes import recipes
 from actlab.fixes.proposals import Changes
 from actlab.run import Run
 from actlab.settings.experiment import SETTINGS, Experiment
-from actlab.store.format import Fix
+from actlab.store.format import TIE, Fix, merit
 
-TIE = 0.015  # scores this close count as equal, and the smaller change wins
 DEFAULTS = Experiment().settings()
 
 
@@ -39,9 +38,7 @@ class Trial:
 
     @property
     def merit(self) -> float:
-        """Halfway between the mean and the worst seed, since a fix has to hold on a new one."""
-        scores = self.scores
-        return -np.inf if np.isnan(scores).any() else (scores.mean() + scores.min()) / 2
+        return merit(self.scores.tolist())
 
     @property
     def sound(self) -> bool:

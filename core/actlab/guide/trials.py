@@ -1,6 +1,7 @@
 """Training a few variants of an experiment on several seeds, and reading off the figures."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -10,6 +11,7 @@ from actlab.run import Run
 from actlab.settings import activations
 from actlab.settings.experiment import Experiment
 from actlab.studies.parallel import train_many
+from actlab.studies.train import train_together
 
 K = TypeVar("K")
 
@@ -34,7 +36,8 @@ def trained(
     experiments = [e.replace(seed=seed) for e in variants.values() for seed in range(SEEDS)]
     runs: dict[int, Run] = {}
     # These take less time than a helper process takes to start.
-    for done in train_many(enumerate(experiments), helpers=False, frames=frames, bare=not weights):
+    train = partial(train_together, frames=frames, bare=not weights)
+    for done in train_many(enumerate(experiments), helpers=False, train=train):
         runs |= done
     return {
         key: [runs[index * SEEDS + seed] for seed in range(SEEDS)]

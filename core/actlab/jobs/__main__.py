@@ -30,14 +30,14 @@ def _answer(**message: Any) -> None:
 
 def _work(job: int, kind: str, arguments: dict[str, Any]) -> None:
     controls, error = _jobs[job], None
-    cancelled.set(lambda: controls.cancelled)
+    cancelled.set(controls.stopped)
     try:
         with suppress(CancelledError), closing(JOBS[kind](controls, **arguments)) as updates:
             for update in () if controls.cancelled else updates:
-                if controls.cancelled:
-                    break
                 if update is not None:
                     _answer(job=job, update=update)
+                if controls.stopped():
+                    break
     except InputError as problem:
         error = str(problem)
     except OSError as problem:

@@ -6,7 +6,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +22,7 @@ ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONWARNINGS": "ignore:resource_tracker",  # it tidies up after the worker, and says so
 }
+AWAY_SECONDS = 120  # as long as Streamlit keeps a disconnected session
 KILLED = (
     "The training process was killed, which usually means that memory ran out. What it had "
     "recorded is kept, and a new process has taken its place."
@@ -34,10 +35,12 @@ class Job:
 
     number: int
     worker: "Worker"
+    kind: str
     arguments: dict[str, Any]
     controls: dict[str, Any]  # as last told: see `kinds.Controls`
     folders: Sequence[Path] = ()  # of the runs that it writes
     results: dict[str, Any] = field(default_factory=dict)  # replaced as it grows, never changed
+    orders: list[dict[str, Any]] = field(default_factory=list)  # all that it was given
     live: bool = True
     error: str | None = None
     _runs: dict[Path, "Run"] = field(default_factory=dict)
@@ -49,14 +52,13 @@ class Job:
 
     def tell(self, order: dict[str, Any] | None = None, **controls: Any) -> None:
         self.controls |= controls
+        self.orders += [] if order is None else [order]
         if self.live:
             self.worker.send({"job": self.number, "controls": controls | {"order": order}})
 
     def runs(self) -> "list[Run | None]":
         """Its runs with every frame so far; None for one that has not begun."""
-        from actlab.run import (
-            load,
-        )  # here, so that the worker can be started before any slow import
+        from actlab.run import load  # so that the worker can start before any slow import
 
         with self._lock:
             for folder in self.folders:
@@ -73,6 +75,7 @@ class Worker:
 
     def __init__(self) -> None:
         self.jobs: dict[int, Job] = {}  # that have not ended
+        self.away: dict[Job, threading.Timer] = {}  # whose tab has gone, and may come back
         self._numbers = itertools.count()
         self._lock = threading.RLock()
         self._process: subprocess.Popen[str] | None = None
@@ -87,13 +90,34 @@ class Worker:
         **controls: Any,
     ) -> Job:
         """`results` are those of an earlier attempt, to show until new ones come."""
-        job = Job(next(self._numbers), self, arguments, controls, folders, results or {})
+        job = Job(next(self._numbers), self, kind, arguments, controls, folders, results or {})
         if folders:
             arguments = arguments | {"folders": [str(folder) for folder in folders]}
         with self._lock:
             self.jobs[job.number] = job
             self.send({"job": job.number, "start": [kind, arguments], "controls": controls})
         return job
+
+    def park(self, job: Job) -> None:
+        """Pause a job whose tab has gone. Unless it is claimed in time, it is cancelled."""
+
+        def expire() -> None:
+            if self.away.pop(job, None) and job.live:
+                job.tell(cancelled=True)
+
+        job.tell(away=True)
+        timer = self.away[job] = threading.Timer(AWAY_SECONDS, expire)
+        timer.daemon = True
+        timer.start()
+
+    def claim(self, wanted: Callable[[Job], bool]) -> Job | None:
+        """Take over a parked job, which goes on from where it was."""
+        for job in filter(wanted, list(self.away)):
+            if timer := self.away.pop(job, None):
+                timer.cancel()
+                job.tell(away=False)
+                return job
+        return None
 
     def send(self, message: dict[str, Any]) -> None:
         with self._lock, suppress(BrokenPipeError):  # the listener reports a death

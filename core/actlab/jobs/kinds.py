@@ -11,18 +11,17 @@ from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from typing import Any
 
-from actlab.engine.training import default_frames
 from actlab.guide.claims import CLAIMS
 from actlab.guide.profiles import profiles
 from actlab.run import load
 from actlab.settings.experiment import Event, Experiment
-from actlab.settings.grid import MAX_CELLS, Grid
+from actlab.settings.grid import Grid
+from actlab.settings.schedule import COMPARED_FRAMES, FRAME_SECONDS, default_frames
+from actlab.settings.stress import StressGrid
 from actlab.store import home
 from actlab.studies import fixes, sweep
 from actlab.studies.parallel import chunks
 from actlab.studies.train import Session
-
-ABANDONED_SECONDS = 120  # a closed tab's job waits this long for a reload
 
 
 class Controls:
@@ -32,15 +31,21 @@ class Controls:
         self.playing = True
         self.speed = 1.0  # times the usual pace; 0 is as fast as possible
         self.cancelled = False
-        self.abandoned = False
-        self._orders: list[dict[str, Any]] = []  # single steps and events
+        self.away = False  # whether its tab has lost its connection
+        self._orders: list[dict[str, Any]] = []  # pauses, single steps and events
         self._changed = threading.Condition()
 
     def tell(self, order: dict[str, Any] | None = None, **settings: Any) -> None:
         with self._changed:
             vars(self).update(settings)
-            self._orders += [order] if order else []
+            self._orders += [] if order is None else [order]
             self._changed.notify_all()
+
+    def stopped(self) -> bool:
+        """Whether it is cancelled. While its tab is away, this waits to find out."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.cancelled or not self.away)
+            return self.cancelled
 
     def wait(self, since: float, seconds: float) -> dict[str, Any] | None:
         """Until an order comes, or it is playing and `seconds` at the usual pace have passed."""
@@ -49,68 +54,70 @@ class Controls:
                 left = since + seconds / self.speed - time.monotonic() if self.speed else 0
                 if self.playing and left <= 0:
                     break
-                woken = self._changed.wait(left if self.playing else ABANDONED_SECONDS)
-                self.cancelled |= self.abandoned and not woken
+                self._changed.wait(left if self.playing else None)
             return self._orders.pop(0) if self._orders else None
 
 
 Updates = Generator[dict[Any, Any] | None, None, None]
 Settings = dict[str, Any]
 
-FRAME_SECONDS = 0.1  # at the usual pace, which makes a short run last about ten seconds
 EXTRA_FRAMES = 40
-COMPARE_FRAMES = 32
 
 
 def lab(controls: Controls, experiment: Settings, folders: list[str], skip_to: int) -> Updates:
-    """One paced run, written to its folder. Up to `skip_to` it replays at full speed."""
+    """One paced run, written to its folder. Up to `skip_to` it replays at full speed.
+
+    `obeyed` counts the orders whose effects are on disk.
+    """
     wanted = Experiment(**experiment)
     frames = default_frames(wanted.steps) + EXTRA_FRAMES
     session = Session([wanted], folders, frames=frames)
+    training = session.training
     try:
         with session:
             session.advance()
             home.prune_lab()
-            yield from _play(controls, session, skip_to)
+            while training.step < skip_to and not training.done:
+                session.advance(steps=skip_to - training.step, seconds=0.5)
+                yield None
+            training.advance(steps=0, frame=True)
+            session.flush(weights=True)
+            yield from _play(controls, session)
     finally:
-        if controls.cancelled and not controls.abandoned and not session.training.done:
+        if controls.cancelled and not controls.away and not training.done:
             shutil.rmtree(folders[0], ignore_errors=True)  # replaced before its end
 
 
-def _play(controls: Controls, session: Session, skip_to: int) -> Updates:
-    training, worked, began = session.training, 0.0, time.monotonic()
+def _play(controls: Controls, session: Session) -> Updates:
+    training, worked, began, obeyed = session.training, 0.0, time.monotonic(), 0
     while not training.done:
-        yield None
-        if training.step < skip_to:
-            left = skip_to - training.step
-            session.advance(
-                steps=left, seconds=0.5, frame=left == 1 or training.next_stop > skip_to
-            )
-            continue
-        if not controls.playing:
-            session.flush(weights=True)
-        order = controls.wait(began, FRAME_SECONDS) or {}
+        order = controls.wait(began, FRAME_SECONDS)
         began = time.monotonic()
-        if "event" in order:
-            training.add_event(Event(step=training.step, **order["event"]))
-            session.flush(weights=False)
-        elif "steps" in order:
-            session.advance(steps=order["steps"], frame=True)
+        if order is not None:
+            if "event" in order:
+                training.add_event(Event(step=training.step, **order["event"]))
+            if steps := order.get("steps"):
+                training.advance(steps=steps, frame=True)
+            session.flush(weights=True)
+            obeyed += 1
         elif not controls.cancelled:
             # Extra frames keep the screen moving; they grow rarer, so that memory stays flat.
             session.advance(seconds=min(max(0.25, worked / 100), 5), frame=True)
         worked += time.monotonic() - began
+        yield None if order is None else {"obeyed": obeyed}
 
 
-def compare(controls: Controls, experiments: list[Settings], folders: list[str]) -> Updates:
-    """Runs in step with each other, each written to its folder."""
+def compare(controls: Controls, folders: list[str], **grid: Any) -> Updates:
+    """Runs in step with each other, each written to its folder. Yields those that are refused."""
+    refused: sweep.Rows = {}
     with ExitStack() as ending:
         sessions = []
-        for chunk in chunks(enumerate(Experiment(**settings) for settings in experiments)):
+        for chunk in chunks(sweep.possible(_grid(**grid), refused)):
             own = [folders[index] for index in chunk]
-            session = Session(list(chunk.values()), own, frames=COMPARE_FRAMES, bare=True)
+            session = Session(list(chunk.values()), own, frames=COMPARED_FRAMES, bare=True)
             sessions.append(ending.enter_context(session))
             yield None
+        yield refused
         while sessions := [session for session in sessions if not session.training.done]:
             began = time.monotonic()
             for session in sessions:
@@ -119,10 +126,16 @@ def compare(controls: Controls, experiments: list[Settings], folders: list[str])
             controls.wait(began, FRAME_SECONDS)
 
 
-def phase_map(controls: Controls, experiment: Settings, axes: Settings, own_init: bool) -> Updates:
-    grid = Grid(Experiment(**experiment), axes, most=MAX_CELLS, own_init=own_init)
-    with closing(sweep.outcomes(grid)) as finishing:
-        yield from finishing
+def phase_map(controls: Controls, **grid: Any) -> Updates:
+    yield from sweep.outcomes(_grid(**grid))
+
+
+def stress(controls: Controls, experiment: Settings, activations: list[str], seeds: int) -> Updates:
+    yield from sweep.outcomes(StressGrid(Experiment(**experiment), activations, seeds))
+
+
+def _grid(experiment: Settings, axes: Settings, own_init: bool) -> Grid:
+    return Grid(Experiment(**experiment), axes, own_init=own_init, lenient=True)
 
 
 def try_fixes(controls: Controls, folder: str) -> Updates:
@@ -143,6 +156,7 @@ JOBS: dict[str, Callable[..., Updates]] = {
     "lab": lab,
     "compare": compare,
     "map": phase_map,
+    "stress": stress,
     "fixes": try_fixes,
     "claim": guide_claim,
     "profiles": guide_profiles,

@@ -37,17 +37,18 @@ def table_csv(table: "pd.DataFrame") -> bytes:
 
 
 def comparison_csv(setting: str, groups: Mapping[str, Sequence[RunRecord]]) -> bytes:
-    """The layer tables of several runs, with each one's label, seed, verdict, loss and score."""
+    """The layer tables of several runs, with each one's settings, verdict, loss and score."""
     import pandas as pd
 
     tables = []
     for label, runs in groups.items():
-        for run in runs:
+        for run in (run for run in runs if run.recording.frames):
             history = run.history[["step", "loss", "val_loss", "val_score"]]
             table = run.layers.merge(history.rename(columns={"loss": "train_loss"}))
-            value, seed = (getattr(run.experiment, name) for name in (setting, "seed"))
+            value, init, seed = (getattr(run.experiment, n) for n in (setting, "init", "seed"))
             shown = value if isinstance(value, int | float) else label
-            first = {setting: shown, "seed": seed, "verdict": run.verdict}
+            first = {setting: shown, "seed": seed, "verdict": run.verdict, "status": run.status}
+            first.setdefault("init", init)
             tables.append(table.assign(**first)[[*first, *table]])
     return table_csv(pd.concat(tables))
 
@@ -60,6 +61,7 @@ def summary(run: RunRecord) -> dict[str, Any]:
         "experiment": run.experiment and run.experiment.without_folders().settings(),
         **asdict(run.diagnosis),
         "state": run.state,
+        "weights_step": run.weights_step,
         "dead_units": run.dead_units,
         "fixes": [fix.model_dump() for fix in run.fixes],
     }
@@ -77,6 +79,7 @@ def as_html(run: RunRecord) -> bytes:
 
 
 def as_zip(run: RunRecord) -> bytes:
+    run = run.snapshot()
     files = run.files()
     files |= {
         f"{name}.csv": table_csv(getattr(run, name)) for name in ("history", "layers", "units")

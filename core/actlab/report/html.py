@@ -18,7 +18,8 @@ from actlab.charts import board, colours, comparison, units
 from actlab.charts.chart import Chart, View
 from actlab.charts.colours import VERDICT_COLOURS
 from actlab.diagnose import STATES
-from actlab.report import tables
+from actlab.report import scorecard, tables
+from actlab.settings.labels import label
 from actlab.store.record import RunRecord
 
 T = TypeVar("T")
@@ -59,7 +60,12 @@ def svg(chart: Chart[T], subject: T, width: int) -> Markup:
 def _panels(rows: Sequence[Mapping[str, Chart[T]]], subject: T) -> list[list[dict[str, Any]]]:
     return [
         [
-            {"name": name, "chart": chart, "svg": svg(chart, subject, ROW_WIDTH // len(row) - 30)}
+            {
+                "name": name,
+                "question": chart.question,
+                "note": chart.note_for(subject),
+                "svg": svg(chart, subject, ROW_WIDTH // len(row) - 30),
+            }
             for name, chart in row.items()
         ]
         for row in rows
@@ -69,31 +75,37 @@ def _panels(rows: Sequence[Mapping[str, Chart[T]]], subject: T) -> list[list[dic
 def page(run: RunRecord) -> str:
     view, rows = View(run.recording), []
     if run.recording.frames:
-        first = [board.FIRST_ROW, {"units": units.UNIT_MAP}] if view.numbers.size else []
-        rows = _panels(first + board.later_rows(view), view)
+        names = board.leading(run.recording.setup, run.diagnosis)
+        first = [board.first_row(view, names), {"units": units.UNIT_MAP}] if names else []
+        rows = _panels(first + board.later_rows(view, names), view)
     template = templates().get_template("run.html")
     return template.render(run=run, rows=rows, tables=tables)
 
 
-def embedded(run: RunRecord) -> str:
-    """The report for a notebook, in a frame that keeps its styles to itself."""
+def embedded(report: str) -> str:
+    """For a notebook, in a frame that keeps its styles to itself."""
     style = "width: 100%; height: 860px; border: 0"
-    return f'<iframe title=RunRecord style="{style}" srcdoc="{escape(page(run))}"></iframe>'
+    return f'<iframe title="Report" style="{style}" srcdoc="{escape(report)}"></iframe>'
 
 
-def comparison_page(title: str, groups: Mapping[str, Sequence[RunRecord]]) -> str:
-    recordings = {label: [run.recording for run in runs] for label, runs in groups.items()}
-    measures = list(comparison.QUESTIONS)
+def comparison_page(title: str, groups: scorecard.Groups, step: int | None = None) -> str:
+    compared, measures = scorecard.compared(groups, step), list(comparison.QUESTIONS)
     rows = [
-        {f"{name}-{by_layer}": comparison.chart(name, by_layer=by_layer) for name in names}
+        compared.charts(names, by_layer=by_layer)
         for names, by_layer in ((measures[:4], True), (measures[:3], False), (measures[3:], False))
+    ]
+    described = [
+        [label, runs[0].experiment.describe(["seed"]) if runs[0].experiment else runs[0].name]
+        for label, runs in groups.items()
     ]
     template = templates().get_template("comparison.html")
     return template.render(
         title=title,
-        key=comparison.palette(list(groups)),
-        scorecard=tables.scorecard(groups),
-        rows=_panels(rows, recordings),
+        progress=scorecard.progress(groups),
+        key=compared.key(),
+        scorecard=scorecard.scorecard(groups),
+        settings=tables.Table(["Run", "Settings"], described),
+        rows=_panels(rows, compared),
     )
 
 
@@ -105,7 +117,7 @@ def templates() -> jinja2.Environment:
         auto_reload=False,
         undefined=jinja2.StrictUndefined,
     )
-    environment.globals |= {"states": STATES, "verdict_colours": VERDICT_COLOURS}
+    environment.globals |= {"states": STATES, "verdict_colours": VERDICT_COLOURS, "label": label}
     return environment
 
 

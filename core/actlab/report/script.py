@@ -51,9 +51,8 @@ def script(experiment: Experiment, setup: Setup, network: nn.Module) -> str:
         layers="\n".join(f"        {source(block)}," for block in network.children()),
         loss=loss,
         optimizer=OPTIMIZERS[experiment.optimizer].pytorch,
-        **experiment.model_dump(
-            include={"lr", "weight_decay", "clip", "warmup", "batch_size", "steps"}
-        ),
+        lr=experiment.rate_at(experiment.steps),
+        **experiment.model_dump(include={"weight_decay", "clip", "warmup", "batch_size", "steps"}),
     )
 
 

@@ -1,16 +1,16 @@
 """Runs as small tables, for the terminal, the pages and the reports."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
 from actlab.data import Preview
 from actlab.diagnose import STATES
 from actlab.metrics import METRICS, number
-from actlab.store.format import Fix
+from actlab.settings.experiment import SETTINGS, Experiment
+from actlab.store.format import TIE, Fix
 from actlab.store.record import RunRecord
 
 LISTED = 12  # dead units named in a cell
@@ -24,17 +24,6 @@ LAYER_COLUMNS = (
     "pre_grad_rms",
     "update_ratio",
 )
-SHARES = ("dead", "stuck", "sparsity", "saturated")
-# The scorecard's columns, and the kinds of finding that each is evidence for.
-SCORE_COLUMNS = {
-    "val_score": (),
-    "stuck": ("dying_units",),
-    "saturated": ("saturation",),
-    "gradient_ratio": ("vanishing_gradients", "exploding_gradients", "no_gradient"),
-    "sparsity": ("dense",),
-    "act_mean": ("not_zero_centred",),
-    "act_max": ("unbounded",),
-}
 
 
 @dataclass(frozen=True)
@@ -44,6 +33,7 @@ class Table:
     headings: list[str]
     rows: list[list[str]]
     flags: dict[tuple[int, int], str] = field(default_factory=dict)  # a severity, by row and column
+    note: str = ""  # how to read it
 
 
 def progress(run: RunRecord, index: int = -1) -> str:
@@ -52,12 +42,41 @@ def progress(run: RunRecord, index: int = -1) -> str:
         return "No frame yet"
     frame, setup = run.recording.frames[index], run.recording.setup
     parts = [f"Step {frame.step:,}" + (f" of {setup.steps:,}" if setup.steps else "")]
+    if run.experiment and (rate := run.experiment.rate_at(frame.step)) != run.experiment.lr:
+        parts.append(f"rate now {rate:g}")
     parts.append(f"loss {number(frame.value('loss'), '.3g')}")
     if np.isfinite(score := frame.value("val_score")):
-        parts.append(f"{run.recording.score_name} {score:{'.1%' if setup.classes else '.3g'}}")
+        parts.append(
+            f"{run.recording.score_name} {number(score, '.1%' if setup.classes else '.3g')}"
+        )
         chance = frame.overall.get("val_constant_score", frame.value("constant_score"))
         parts[-1] += f" (guessing: {chance:.1%})" * bool(setup.classes and np.isfinite(chance))
-    return " · ".join(parts + [run.status] * (run.status in ("diverged", "stopped")))
+    return " · ".join(parts + ["diverged"] * (run.status == "diverged" and index == -1))
+
+
+def settings(run: RunRecord) -> dict[str, str]:
+    """What was trained on what, by each setting's title."""
+    setup = run.recording.setup
+    if run.experiment is None:
+        known = {"Optimizer": setup.optimizer, "Loss": setup.loss}
+        known["Learning rate"] = number(run.recording.at(0).value("lr"), ".3g")
+        return {title: text for title, text in known.items() if text not in ("", "n/a")}
+    shown = {own.title: run.experiment.value(name) for name, own in SETTINGS.items()}
+    kind = f"{len(setup.classes):,} classes" if setup.classes else "a number"
+    target = setup.target or run.experiment.target
+    shown |= {"Target": f"{target} ({kind})" if target else kind, "Task": ""}
+    return {title: text for title, text in shown.items() if text}
+
+
+def differences(experiments: Sequence[Experiment | None]) -> list[str]:
+    """For each, the settings in which it differs from most of the others."""
+    known = [own for own in experiments if own]
+    counts = {name: Counter(getattr(own, name) for own in known) for name in SETTINGS}
+
+    def unusual(own: Experiment) -> list[str]:
+        return [name for name in SETTINGS if 2 * counts[name][getattr(own, name)] <= len(known)]
+
+    return [", ".join(map(own.setting, unusual(own))) if own else "" for own in experiments]
 
 
 def reading(preview: Preview) -> str:
@@ -87,11 +106,28 @@ def fixes(tried: Sequence[Fix]) -> Table:
             "yes" if fix.works else "no" if fix.changes else "",
             number(fix.val_score, ".3f"),
             "  ".join(number(score, ".2f") for score in fix.scores),
-            STATES.get("damaged" if fix.damaged else fix.verdict, fix.verdict),
+            _standing(fix, tried),
         ]
         for fix in tried
     ]
     return Table(["Change", "Works", "Score", "By seed", "Verdict"], rows)
+
+
+def _standing(fix: Fix, tried: Sequence[Fix]) -> str:
+    """Its verdict, with whatever else decides its place."""
+    verdict = STATES.get("damaged" if fix.damaged else fix.verdict, fix.verdict)
+    if fix.works:
+        level = [own for own in tried if own.works and own.merit >= _best_merit(tried) - TIE]
+        return verdict + "; level with the best" * (fix in level and len(level) > 1)
+    if fix.verdict != "healthy":
+        return verdict
+    if any(fix.merit < own.merit - TIE for own in tried if not own.changes):
+        return "Scores lower than no change"
+    return "No better than guessing on held-out rows"
+
+
+def _best_merit(tried: Sequence[Fix]) -> float:
+    return max(own.merit for own in tried if own.works)
 
 
 def conclusion(tried: Sequence[Fix]) -> str:
@@ -100,57 +136,11 @@ def conclusion(tried: Sequence[Fix]) -> str:
         return "None of these changes cures it."
     if not tried[0].changes:
         return "No change does clearly better than leaving it alone."
-    return "Best first. Each was trained on three seeds."
+    return (
+        "Best first, by the mean and the worst of three seeds. Scores within "
+        f"{TIE} of the best are level; among those, sounder and smaller changes lead."
+    )
 
 
 def best_code(tried: Sequence[Fix]) -> str:
     return tried[0].code if tried[0].works else ""
-
-
-def scorecard(groups: Mapping[str, Sequence[RunRecord]]) -> Table:
-    """A row per label: the median over its seeds, flagged where most of them have that finding."""
-    headings = [METRICS[name].label for name in SCORE_COLUMNS]
-    table = Table(["Run", "Verdict", *headings], [])
-    for label, group in groups.items():
-        if not (runs := [run for run in group if run.recording.frames]):
-            continue
-        outcomes = [outcome(run) | _extremes(run) for run in runs]
-        state, count = Counter(run.state for run in runs).most_common(1)[0]
-        row = [label, STATES[state] + f" ({count} of {len(runs)})" * (count < len(runs))]
-        for name, kinds in SCORE_COLUMNS.items():
-            known = [own[name] for own in outcomes if np.isfinite(own[name])]
-            found = [next((f.severity for f in r.findings if f.kind in kinds), "") for r in runs]
-            if severity := Counter(found).most_common(1)[0][0]:
-                table.flags[len(table.rows), len(row)] = severity
-            row.append(METRICS[name].show(float(np.median(known)) if known else np.nan))
-        table.rows.append(row)
-    return table
-
-
-def _extremes(run: RunRecord) -> dict[str, float]:
-    if not run.recording.setup.layers:
-        return dict.fromkeys(("gradient_ratio", "act_mean", "act_max"), np.nan)
-    last = run.recording.frames[-1].layers
-    with np.errstate(all="ignore"):
-        ratio = last["pre_grad_rms"][0] / last["pre_grad_rms"][-1]
-    return {
-        "gradient_ratio": ratio,
-        "act_mean": last["act_mean"].mean(),
-        "act_max": last["act_max"].max(),
-    }
-
-
-def outcome(run: RunRecord) -> dict[str, Any]:
-    """The verdict and the last frame. `gradient` is the first layer's `pre_grad_rms`."""
-    last = run.recording.frames[-1]
-    return {
-        "verdict": run.verdict,
-        "state": run.state,
-        "learning": run.learning,
-        "val_score": last.value("val_score"),
-        **{name: float(run.recording.share(name)[-1]) for name in SHARES},
-        "gradient": float(run.recording.first_layer("pre_grad_rms")[-1]),
-        "loss": last.value("loss"),
-        "last_step": last.step,
-        "status": run.status,
-    }

@@ -37,7 +37,7 @@ ACTIVATIONS = {
     "relu": Activation(
         "ReLU", "ReLU", r"\max(0, x)", "he", "#0072b2",
         "The default for hidden layers: cheap, sparse, and its slope is 1 wherever it is on.",
-        "A unit that is negative on every row gets no gradient and stays dead. Unbounded above.",
+        "A unit that is negative on every row gets no gradient of its own. Unbounded above.",
         lambda k, x, y, leak: k.clamp_min.out(x, 0, out=y),
         lambda k, g, x, y, d, leak: k.threshold_backward.grad_input(g, y, 0, grad_input=d),
     ),

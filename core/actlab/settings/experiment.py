@@ -2,23 +2,16 @@
 
 import difflib
 import json
-import os
 import re
 import tomllib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 import tomli_w
 from pydantic import (
-    AfterValidator,
     BaseModel,
-    BeforeValidator,
     ConfigDict,
-    Discriminator,
-    Field,
-    Tag,
     ValidationError,
     model_validator,
 )
@@ -27,90 +20,25 @@ from actlab import data
 from actlab.data import BUILT_IN
 from actlab.errors import InputError
 from actlab.settings import activations
+from actlab.settings.fields import (
+    MAX_DEPTH,
+    MAX_EVENTS,
+    MAX_STEPS,
+    ActivationNames,
+    Event,
+    InitName,
+    Number,
+    PathText,
+    Rate,
+    Setting,
+    Whole,
+    Widths,
+    field,
+)
 from actlab.settings.initialisers import INITIALISERS
+from actlab.settings.labels import label
 
-MAX_DEPTH = 200
-MAX_WIDTH = 8192
-MAX_STEPS = 100_000_000
-MAX_EVENTS = 200
 MAX_TEXT = 100_000  # characters of TOML, or of one setting in a link
-
-
-def _not_a_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number, not true or false")
-    return value
-
-
-def _known_init(name: str) -> str:
-    if name not in INITIALISERS:
-        raise ValueError(f"should be one of {', '.join(INITIALISERS)}")
-    return name
-
-
-def _as_text(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _one_or_many(value: Any) -> str:
-    return "many" if isinstance(value, list | tuple) else "one"
-
-
-Whole = Annotated[int, BeforeValidator(_not_a_flag)]
-Number = Annotated[float, BeforeValidator(_not_a_flag)]
-Rate = Annotated[Number, Field(ge=0, le=1e6)]
-Width = Annotated[Whole, Field(ge=1, le=MAX_WIDTH)]
-ActivationName = Annotated[str, AfterValidator(activations.check)]
-Widths = Annotated[
-    Annotated[Width, Tag("one")] | Annotated[tuple[Width, ...], Tag("many")],
-    Discriminator(_one_or_many),
-]
-ActivationNames = Annotated[
-    Annotated[ActivationName, Tag("one")] | Annotated[tuple[ActivationName, ...], Tag("many")],
-    Discriminator(_one_or_many),
-]
-
-
-@dataclass(frozen=True)
-class Setting:
-    """How a field of `Experiment` is labelled, offered, swept and worded in a fix."""
-
-    title: str
-    help: str
-    group: str = ""  # the heading that its control stands under; without one it has no control
-    tooltip: str = ""  # Markdown for the control, where that needs more than `help`
-    typed: bool = False  # whether its control holds text
-    stops: tuple[float, ...] = ()  # of its slider
-    step: float = 0  # of its number box, if not 1 or 0.01
-    sweep: str | tuple[str, ...] = ()  # values worth trying: a range, or names besides its choices
-    log: bool = False  # whether a range is spaced by ratio
-    phrase: Callable[[Any], str] = str  # a fix that sets it, in words
-    without: str = ""  # the same for a fix that turns it off
-    design: bool = False  # whether changing it makes another network, and is no mere tuning
-
-
-def _field(default: Any, title: str, help: str, limits: Any = None, **display: Any) -> Any:
-    field = Field(default, title=title, description=help, **limits or {})
-    field.metadata.append(Setting(title, help, **display))
-    return field
-
-
-class Event(BaseModel):
-    """A change made once `step` updates are done."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-    step: Whole = Field(ge=0, le=MAX_STEPS)
-    lr: Rate | None = None  # the learning rate from here on
-    revive: bool = False  # recycle the dead and dormant units now
-    revive_every: Whole | None = Field(None, ge=0, le=MAX_STEPS)  # from here on; 0 ends it
-
-    @property
-    def label(self) -> str:
-        parts = [] if self.lr is None else [f"rate {self.lr:g}"]
-        if self.revive_every is not None:
-            parts.append(f"revive every {self.revive_every}" if self.revive_every else "revive off")
-        return ", ".join(parts + ["revived"] * self.revive)
 
 
 class Experiment(BaseModel):
@@ -118,120 +46,120 @@ class Experiment(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    dataset: Annotated[str, BeforeValidator(_as_text)] = _field(
+    dataset: PathText = field(
         "digits", "Data", "A built-in data set, or the path of your own file.", {"min_length": 1},
         group="Task", sweep=tuple(BUILT_IN),
         tooltip="  \n".join(f"**{name}**: {own.description}" for name, own in BUILT_IN.items()),
     )  # fmt: skip
-    target: str | None = _field(
+    target: str | None = field(
         None, "Target", "The column of your file to predict; by default the last."
     )
-    task: Literal["auto", "classes", "numbers"] = _field(
+    task: Literal["auto", "classes", "numbers"] = field(
         "auto", "Task", "Whether your file's target holds classes or numbers."
     )
-    normalize: bool = _field(
+    normalize: bool = field(
         True, "Standardise", "Give inputs, and numeric targets, mean 0 and deviation 1.",
         group="Task", sweep=("true", "false"), phrase=lambda _: "standardised data",
     )  # fmt: skip
-    depth: Whole = _field(
+    depth: Whole = field(
         6, "Depth", "How many hidden layers.", {"ge": 1, "le": MAX_DEPTH},
         group="Network", sweep="1..16", phrase=lambda n: f"{n} layer{'s' * (n != 1)}", design=True,
     )  # fmt: skip
-    width: Widths = _field(
+    width: Widths = field(
         64, "Width", "Units in each hidden layer, or a list, one per layer.",
         group="Network", typed=True, sweep="2..128", log=True,
         phrase="{} units a layer".format, design=True,
     )  # fmt: skip
-    activation: ActivationNames = _field(
+    activation: ActivationNames = field(
         "relu", "Activation",
         "The function after each layer: a name, a formula of x, or a list, one per layer.",
         group="Network", typed=True, phrase=activations.label, design=True,
         tooltip="The function after each layer. Pick one, or type a formula of x, such as "
         "`x * sigmoid(1.702 * x)`, or names with commas, one per layer.",
     )  # fmt: skip
-    leak: Number = _field(
+    leak: Number = field(
         0.01, "Leak", "Leaky ReLU's slope below zero.", {"ge": 0, "le": 1},
         group="Network", sweep="0.001..0.5", log=True, phrase="leak {:g}".format,
     )  # fmt: skip
-    output: Literal["auto", "linear", "softmax", "sigmoid", "tanh", "relu"] = _field(
+    output: Literal["auto", "linear", "softmax", "sigmoid", "tanh", "relu"] = field(
         "auto", "Output", "The last activation. Auto is softmax for classes, linear for numbers.",
         group="Task", phrase=lambda _: "a linear output",
     )  # fmt: skip
-    loss: Literal["auto", "cross_entropy", "mse"] = _field(
+    loss: Literal["auto", "cross_entropy", "mse"] = field(
         "auto", "Loss", "What training lowers. Auto is cross-entropy for classes, MSE for numbers.",
         group="Task", phrase=lambda _: "the usual loss",
     )  # fmt: skip
-    init: Annotated[str, AfterValidator(_known_init)] = _field(
+    init: InitName = field(
         "he", "Initialisation", "How the starting weights are drawn.",
         group="Network", phrase=lambda name: f"{INITIALISERS[name].label} initialisation",
     )  # fmt: skip
-    init_scale: Number = _field(
+    init_scale: Number = field(
         1.0, "Initial scale", "Multiplies every starting weight.", {"ge": 0, "le": 1e6},
         group="Network", sweep="0.03..30", log=True, phrase="initial scale {:g}".format,
         stops=(0, 0.01, 0.03, 0.1, 0.2, 0.3, 0.5, 0.7, 1, 1.5, 2, 3, 4, 6, 10, 15, 30, 100),
     )  # fmt: skip
-    bias: Number = _field(
+    bias: Number = field(
         0.0, "Bias", "The starting bias of hidden units. Below 0, ReLUs start off.",
         {"ge": -1e6, "le": 1e6}, group="Network", sweep="-3..1.5", phrase="bias {:g}".format,
         stops=(-5, -4, -3, -2, -1.5, -1, -0.5, -0.2, 0, 0.1, 0.2, 0.5, 1, 2, 3, 5),
     )  # fmt: skip
-    norm: Literal["none", "batch", "layer"] = _field(
+    norm: Literal["none", "batch", "layer"] = field(
         "none", "Normalisation",
         "Rescales pre-activations, over the batch or the layer.",
         group="Network", phrase="{} normalisation".format, design=True,
     )  # fmt: skip
-    dropout: Number = _field(
+    dropout: Number = field(
         0.0, "Dropout", "The share of outputs silenced at random in each step.", {"ge": 0, "lt": 1},
         group="Network", step=0.1, sweep="0..0.9",
         phrase="dropout {:g}".format, without="no dropout",
     )  # fmt: skip
-    residual: bool = _field(
+    residual: bool = field(
         False, "Residual", "Add each layer's input to its output, where they are equally wide.",
         group="Network", sweep=("false", "true"), design=True,
         phrase=lambda _: "skip connections", without="no skip connections",
     )  # fmt: skip
-    optimizer: Literal["adam", "sgd", "momentum", "rmsprop", "adamw"] = _field(
+    optimizer: Literal["adam", "sgd", "momentum", "rmsprop", "adamw"] = field(
         "adam", "Optimizer", "How gradients become steps. Momentum is SGD with momentum 0.9.",
         group="Training", phrase=str.capitalize, design=True,
     )  # fmt: skip
-    lr: Rate = _field(
+    lr: Rate = field(
         0.001, "Learning rate", "The size of each step. Too large, and units die.",
         group="Training", sweep="0.00003..3", log=True, phrase="learning rate {:g}".format,
         stops=(*(float(f"{digit}e{power}") for power in range(-6, 1) for digit in (1, 3)), 10.0),
     )  # fmt: skip
-    steps: Whole = _field(
+    steps: Whole = field(
         500, "Steps", "How many updates to make.", {"ge": 0, "le": MAX_STEPS},
         group="Training", step=100, sweep="10..2000", log=True,
         phrase="{:,} steps".format, design=True,
     )  # fmt: skip
-    batch_size: Whole = _field(
+    batch_size: Whole = field(
         64, "Batch size", "Rows in each step.", {"ge": 1, "le": 1_000_000},
         group="Training", sweep="2..256", log=True,
     )  # fmt: skip
-    warmup: Whole = _field(
+    warmup: Whole = field(
         0, "Warm-up", "Steps over which the learning rate climbs; 0 is off.",
         {"ge": 0, "le": MAX_STEPS}, group="Training", sweep="0..300",
         phrase="{:,} steps of warm-up".format, without="no warm-up",
     )  # fmt: skip
-    clip: Number = _field(
+    clip: Number = field(
         0.0, "Clipping", "The largest gradient norm allowed; 0 is off.", {"ge": 0, "le": 1e9},
         group="Training", step=0.1, sweep="0.001..100", log=True,
         phrase="clipping at {:g}".format, without="no clipping",
     )  # fmt: skip
-    weight_decay: Number = _field(
+    weight_decay: Number = field(
         0.0, "Weight decay", "Pulls every parameter towards zero; 0 is off.", {"ge": 0, "le": 1e3},
         group="Training", sweep="0.00001..1", log=True,
         phrase="weight decay {:g}".format, without="no weight decay",
     )  # fmt: skip
-    events: tuple[Event, ...] = _field(
+    events: tuple[Event, ...] = field(
         (), "Events", "Changes in mid-run: a new rate, or a revival.", {"max_length": MAX_EVENTS},
         phrase=lambda _: "no change of rate in mid-run",
     )  # fmt: skip
-    seed: Whole = _field(
+    seed: Whole = field(
         0, "Seed", "Fixes the split, the starting weights and the batches.", {"ge": 0, "lt": 2**32},
         group="Task", sweep="0..15",
     )  # fmt: skip
-    device: str = _field(
+    device: str = field(
         "cpu", "Device", "Where to train: cpu or cuda.",
         {"pattern": r"^(cpu|cuda(:[1-9]?[0-9])?)$"}, group="Task", typed=True,
     )  # fmt: skip
@@ -278,15 +206,54 @@ class Experiment(BaseModel):
         """Every setting that has a value, as plain numbers, text and lists."""
         return self.model_dump(mode="json", exclude_none=True)
 
-    def describe(self) -> str:
-        """One line, such as "digits, 6×64 ReLU, He, adam 0.001"."""
+    def with_event(self, event: Event) -> Self:
+        """With one more event. It is merged into any other of the same step."""
+        changes: dict[str, Any] = {}
+        for own in (*self.events, event):
+            changes |= own.model_dump(exclude_defaults=True) if own.step == event.step else {}
+        events = [*(own for own in self.events if own.step != event.step), Event(**changes)]
+        return self.replace(events=sorted(events, key=lambda own: own.step))
+
+    def rate_at(self, step: int) -> float:
+        """The learning rate from a step on, warm-up aside."""
+        past = sorted((own for own in self.events if own.step <= step), key=lambda own: own.step)
+        return [self.lr, *(own.lr for own in past if own.lr is not None)][-1]
+
+    def describe(self, without: Collection[str] = ()) -> str:
+        """One line, such as "digits, 6×64 ReLU, He, adam 0.001". It names every other setting that
+        is not at its default, so different experiments read differently."""
+
+        def words(*parts: tuple[str, str]) -> str:
+            return " ".join(text for name, text in parts if text and name not in without)
+
         shape = "-".join(map(str, self.widths))
         if len(set(self.widths)) == 1:
             shape = f"{self.depth}×{self.widths[0]}"
-        names = "/".join(dict.fromkeys(map(activations.label, self.activations)))
-        start = INITIALISERS[self.init].label + f" ×{self.init_scale:g}" * (self.init_scale != 1)
-        start += f", bias {self.bias:g}" * (self.bias != 0)
-        return f"{Path(self.dataset).name}, {shape} {names}, {start}, {self.optimizer} {self.lr:g}"
+        if "depth" in without or "width" in without:
+            shape = words(("depth", f"{self.depth} layers"), ("width", self.setting("width")))
+        rate = f"{self.lr:g}" if "optimizer" not in without else self.setting("lr")
+        scale = f"×{self.init_scale:g}" if "init" not in without else self.setting("init_scale")
+        parts = [
+            words(("dataset", self.value("dataset"))),
+            words(("", shape), ("activation", self.value("activation"))),
+            words(("init", self.value("init")), ("init_scale", scale * (self.init_scale != 1))),
+            words(("bias", self.setting("bias") * (self.bias != 0))),
+            words(("optimizer", self.optimizer), ("lr", rate)),
+        ]
+        named = {"dataset", "depth", "width", "activation", "init", "init_scale", "bias"}
+        others = [n for n in SETTINGS if n not in {*named, "optimizer", "lr", *without}]
+        unusual = [n for n in others if getattr(self, n) != Experiment.model_fields[n].default]
+        return ", ".join(filter(None, [*parts, *map(self.setting, unusual)]))
+
+    def value(self, name: str) -> str:
+        """One setting's value, as it is shown."""
+        return label(name, getattr(self, name))
+
+    def setting(self, name: str) -> str:
+        """One setting in words, such as "learning rate 0.1"."""
+        if name == "events":
+            return self.value(name) or "no change in mid-run"
+        return f"{SETTINGS[name].title.lower()} {self.value(name)}"
 
     def located(self) -> Self:
         """With its data file's full path, which other processes and later days can still follow."""
@@ -336,8 +303,8 @@ class Experiment(BaseModel):
 
 
 SETTINGS = {
-    name: next(entry for entry in field.metadata if isinstance(entry, Setting))
-    for name, field in Experiment.model_fields.items()
+    name: next(entry for entry in own.metadata if isinstance(entry, Setting))
+    for name, own in Experiment.model_fields.items()
 }
 
 
@@ -380,12 +347,17 @@ def choices(name: str) -> tuple[str, ...]:
     return tuple(tables.get(name) or (value for value in named if isinstance(value, str)))
 
 
+def unknown(name: str) -> str:
+    """What to say of a name that is no setting."""
+    titled = [n for n, own in SETTINGS.items() if own.title.lower().replace(" ", "_") == name]
+    close = difflib.get_close_matches(name, SETTINGS, n=1) or titled
+    return f"{name[:40]}: no such setting" + (f"; did you mean {close[0]}?" if close else "")
+
+
 def _explain(error: Any) -> str:
     place = ".".join(str(part)[:40] for part in error["loc"] if part not in ("one", "many"))
     if error["type"] == "extra_forbidden":
-        titled = [n for n, own in SETTINGS.items() if own.title.lower().replace(" ", "_") == place]
-        close = difflib.get_close_matches(place, SETTINGS, n=1) or titled
-        return f"{place}: no such setting" + (f"; did you mean {close[0]}?" if close else "")
+        return unknown(place)
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not place:
         return message

@@ -4,8 +4,8 @@ the grid of all their combinations."""
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice, product
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,8 +13,12 @@ import numpy as np
 from actlab.errors import InputError
 from actlab.settings import activations
 from actlab.settings.experiment import SETTINGS, Experiment, choices
-from actlab.settings.initialisers import INITIALISERS
 
+if TYPE_CHECKING:
+    import pandas as pd
+
+MAX_COMPARED = 1000  # runs, all kept in memory
+MAX_CELLS = 1_000_000
 COUNT = 16  # values in a range, unless it says otherwise
 MAX_COUNT = 10_000
 RANGES = {name: own.sweep for name, own in SETTINGS.items() if isinstance(own.sweep, str)}
@@ -65,46 +69,37 @@ def _range(name: str, low: float, high: float, count: int) -> list[Any]:
     return values
 
 
-def show(value: Any) -> str:
-    """A setting's value as a label."""
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if isinstance(value, tuple | list):
-        return "-".join(map(show, value))
-    return f"{value:.12g}" if isinstance(value, float) else str(value)
-
-
-def label(name: str, value: Any) -> str:
-    """A setting's value under its proper name, where it has one."""
-    if name == "activation" and isinstance(value, str):
-        return activations.label(value)
-    if name == "init" and value in INITIALISERS:
-        return INITIALISERS[value].label
-    return Path(value).name if name == "dataset" else show(value)
-
-
-if TYPE_CHECKING:
-    import pandas as pd
-
-MAX_COMPARED = 1000  # runs, all kept in memory
-MAX_CELLS = 1_000_000
-
-
 class Grid:
-    """The last axis varies fastest. With `own_init`, activations get the init that suits them."""
+    """The last axis varies fastest. With `own_init`, activations get the init that suits them.
+
+    A `lenient` grid keeps impossible values: only their own cells are refused.
+    """
 
     def __init__(
-        self, base: Experiment, axes: Mapping[str, Any], *, most: int, own_init: bool = False
+        self,
+        base: Experiment,
+        axes: Mapping[str, Any],
+        *,
+        most: int = MAX_CELLS,
+        own_init: bool = False,
+        lenient: bool = False,
     ) -> None:
-        self.base, self.own_init = base, own_init
+        self.base, self.own_init, self.lenient = base, own_init, lenient
         if not axes:
             raise InputError('name a setting and its values, such as activation=["relu", "tanh"]')
         self.axes = {name: _values(name, values, most) for name, values in axes.items()}
         if math.prod(map(len, self.axes.values())) > most:
             raise InputError(f"{', '.join(axes)}: together these make more than {most:,} runs")
-        first = {name: values[0] for name, values in self.axes.items()}
+        first = {} if lenient else {name: values[0] for name, values in self.axes.items()}
         for name, values in self.axes.items():  # checked now, and not an hour into the job
-            values[:] = [getattr(base.replace(**first | {name: value}), name) for value in values]
+            for index, value in enumerate(values if name in SETTINGS or not lenient else ()):
+                with suppress(*[InputError] * lenient):
+                    values[index] = getattr(base.replace(**first | {name: value}), name)
+
+    @property
+    def varied(self) -> list[str]:
+        """The settings of `base` that no cell keeps."""
+        return [*self.axes, *["init"] * self.own_init]
 
     def __len__(self) -> int:
         return math.prod(map(len, self.axes.values()))
@@ -118,6 +113,9 @@ class Grid:
         if self.own_init and "init" not in cell:
             return experiment.replace(init=activations.recommended_init(experiment.activations[0]))
         return experiment
+
+    def cell(self, index: int) -> dict[str, Any]:
+        return next(islice(self.cells(), index, None))
 
     def __iter__(self) -> Iterator[Experiment]:
         return map(self.experiment, self.cells())

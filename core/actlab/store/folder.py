@@ -77,7 +77,7 @@ class Reader:
 class Writer:
     """The one process that appends to a folder. It holds the lock until it is closed."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+    def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
             raise InputError(f"{folder} is not empty; a run needs a folder of its own")
@@ -85,9 +85,14 @@ class Writer:
         self._lock = FileLock(folder / LOCK, thread_local=False)
         self._lock.acquire()
         self._header: format.Header | None = None
-        self._end = 0
+        self._end, self._name = 0, ""
         (folder / format.FRAMES).touch()
-        write_whole(folder / format.NAME, name.encode())
+
+    def name(self, name: str) -> None:
+        """Only a change is written, so that a name given by another process stays."""
+        if name != self._name:
+            write_whole(self.folder / format.NAME, name.encode())
+            self._name = name
 
     def header(self, header: format.Header) -> None:
         if header != self._header:

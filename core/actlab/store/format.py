@@ -5,7 +5,7 @@ import json
 import struct
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path, PureWindowsPath
 from typing import IO, Any
@@ -19,13 +19,14 @@ from actlab.errors import InputError
 from actlab.recording import STATES, Frame, Setup, Status
 from actlab.settings.experiment import Experiment
 
-VERSION = 2
+VERSION = 3
 HEADER = "run.json"
 FRAMES = "frames.bin"
 WEIGHTS = "weights.safetensors"
 FIXES = "fixes.json"
 NAME = "name.txt"
 MAX_ZIP_BYTES = 2 << 30  # unpacked, of the files that are read
+TIE = 0.015  # fixes whose scores are this close count as equal
 
 _RECORD = struct.Struct("<II")  # a frame's length and CRC-32
 _PARTS = ("overall", "layers", "units", "pictures", "logged")
@@ -53,6 +54,15 @@ class Fix(BaseModel):
     damaged: bool = False  # healthy on every seed, with a warning on some
     works: bool  # it learnt and is healthy on every seed, and is no worse than the control
     code: str  # the lines of PyTorch that make the change
+
+    @property
+    def merit(self) -> float:
+        return merit(self.scores)
+
+
+def merit(scores: Sequence[float]) -> float:
+    """Halfway between the mean and the worst seed, since a fix has to hold on a new one."""
+    return -np.inf if np.isnan(scores).any() else float(np.mean(scores) + min(scores)) / 2
 
 
 _fixes = TypeAdapter(list[Fix], config=ConfigDict(ser_json_inf_nan="constants", defer_build=True))
@@ -137,14 +147,19 @@ def _decode_frame(body: bytes, version: int, layers: int, units: int) -> Frame:
     return frame
 
 
-def encode_weights(weights: dict[str, np.ndarray]) -> bytes:
-    return safetensors.save(weights)
+def encode_weights(weights: dict[str, np.ndarray], step: int | None = None) -> bytes:
+    return safetensors.save(weights, None if step is None else {"step": str(step)})
 
 
-def decode_weights(raw: bytes) -> dict[str, np.ndarray]:
+def decode_weights(raw: bytes) -> tuple[dict[str, np.ndarray], int | None]:
+    """With the step that they are from, which formats 1 and 2 do not say."""
     try:
-        return safetensors.load(raw)
-    except (SafetensorError, KeyError) as error:
+        weights = safetensors.load(raw)
+        # The library reads metadata only from a path. It is JSON, after its length.
+        header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
+        step = (header.get("__metadata__") or {}).get("step")
+        return weights, None if step is None else int(step)
+    except (SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{WEIGHTS} is damaged: {error}") from None
 
 

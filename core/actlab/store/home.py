@@ -5,6 +5,7 @@ import re
 import secrets
 import shutil
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -29,9 +30,9 @@ def new_folder(shelf: Shelf = "runs") -> Path:
     return home() / shelf / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
 
 
-def find(run_id: str) -> Path | None:
+def find(run_id: str, shelves: Sequence[Shelf] = ("runs", "lab")) -> Path | None:
     """The folder of a run in the home. Anything but an id finds nothing, so links may carry one."""
-    folders = [home() / shelf / run_id for shelf in ("runs", "lab") if _ID.fullmatch(run_id)]
+    folders = [home() / shelf / run_id for shelf in shelves if _ID.fullmatch(run_id)]
     return next((folder for folder in folders if (folder / format.HEADER).exists()), None)
 
 

@@ -1,5 +1,7 @@
 """What is kept of a run, whether it was trained here, watched, or opened from disk."""
 
+from copy import copy
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Self
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from torch import Tensor, nn
 
+Weights = tuple[dict[str, np.ndarray] | None, int | None]  # and the step that they are from
+
 
 class RunRecord:
     """A recording with its findings, weights and fixes. It can be kept in step with a folder."""
@@ -27,12 +31,13 @@ class RunRecord:
     ) -> None:
         self.recording = recording
         self.experiment = experiment  # None for a watched model
-        self.name = name or (experiment.describe() if experiment else "Watched model")
+        self._name = name
         self.created = datetime.now(UTC)
         self.folder: Path | None = None
         self.fixes: list[Fix] = []  # those that `try_fixes` has tried
         self.data_checksum: int | None = None
-        self._weights: dict[str, np.ndarray] | None = None
+        self._weights: Weights = None, None
+        self._unsaved = False  # whether the folder lacks those weights
         self._diagnosed: tuple[tuple, Diagnosis] | None = None
         self._writer: Writer | None = None
         self._reader: Reader | None = None
@@ -53,6 +58,15 @@ class RunRecord:
             name, reason = getattr(source, "name", "the run"), getattr(error, "strerror", None)
             raise InputError(f"cannot open {name}: {reason or error}") from None
         return run
+
+    @property
+    def name(self) -> str:
+        """Until it is given one, it follows the experiment, which can change in mid-run."""
+        return self._name or (self.experiment.describe() if self.experiment else "Watched model")
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self._name = "" if self.experiment and name == self.experiment.describe() else name
 
     @property
     def status(self) -> Status:
@@ -111,15 +125,21 @@ class RunRecord:
     @property
     def weights(self) -> dict[str, np.ndarray] | None:
         """The state of `model()`. A watched model's weights are never copied."""
-        if self._weights is None and self.folder and (self.folder / format.WEIGHTS).exists():
+        return self._latest_weights()[0]
+
+    @property
+    def weights_step(self) -> int | None:
+        """The step that they are from. It is before the last frame's if the run was killed."""
+        return self._weights[1] if self._writer else self._latest_weights()[1]
+
+    def keep_weights(self, weights: dict[str, np.ndarray] | None) -> None:
+        """Those of the last frame. `flush` writes them."""
+        self._weights, self._unsaved = (weights, self.recording.frames[-1].step), True
+
+    def _latest_weights(self) -> Weights:
+        if self._weights[0] is None and self.folder and (self.folder / format.WEIGHTS).exists():
             return format.decode_weights((self.folder / format.WEIGHTS).read_bytes())
         return self._weights
-
-    @weights.setter
-    def weights(self, weights: dict[str, np.ndarray] | None) -> None:
-        if weights is not None and self._writer:
-            write_whole(self._writer.folder / format.WEIGHTS, format.encode_weights(weights))
-        self._weights = weights
 
     def model(self) -> "nn.Module":
         """The trained network as a plain module, in eval mode. Classes come out as logits."""
@@ -141,11 +161,28 @@ class RunRecord:
             tensor(split.y_val),
         )
 
+    def snapshot(self) -> Self:
+        """A copy that does not grow. That of a live run ends at the frame of its weights,
+        since they are saved only about once a second."""
+        if self._reader and self.folder and self.status == "running":
+            still = self.open(self.folder)
+            weights = still._latest_weights()
+            still.refresh()
+            if still.status != "running":
+                return still
+        else:
+            still, weights = copy(self), self._weights
+        last = weights[1] if still.status == "running" else None
+        frames = [frame for frame in still.recording.frames if last is None or frame.step <= last]
+        still.recording, still._weights = replace(still.recording, frames=frames), weights
+        still._reader = still._writer = None
+        return still
+
     def save(self, folder: str | Path | None = None) -> Path:
         """Keep a copy as it stands, by default under ACTLAB_HOME, where the Runs page lists it."""
-        writer = Writer(Path(folder or home.new_folder()), self.name)
+        writer = Writer(Path(folder or home.new_folder()))
         try:
-            for name, content in self.files().items():
+            for name, content in self.snapshot().files().items():
                 write_whole(writer.folder / name, content)
         finally:
             writer.close()
@@ -165,8 +202,9 @@ class RunRecord:
         """A snapshot as the files of a folder. The header is last, as it makes the folder a run."""
         frames = b"".join(map(format.encode_frame, self.recording.frames))
         files = {format.NAME: self.name.encode(), format.FRAMES: frames}
-        if weights := self.weights:
-            files[format.WEIGHTS] = format.encode_weights(weights)
+        weights, step = self._latest_weights()
+        if weights:
+            files[format.WEIGHTS] = format.encode_weights(weights, step)
         if self.fixes:
             files[format.FIXES] = format.encode_fixes(self.fixes)
         header = self._header("stopped" if self.status == "running" else self.status)
@@ -175,16 +213,23 @@ class RunRecord:
     def write_to(self, folder: str | Path) -> None:
         """Make this process the writer of an empty folder; `flush` then appends what is new."""
         self.folder = Path(folder).absolute()
-        self._writer = Writer(self.folder, self.name)
+        self._writer = Writer(self.folder)
         self.flush()
 
     def flush(self) -> None:
-        """Frames go before the status that ends them, so a finished run is always whole."""
+        """Frames go before their weights, and both before the status that ends the run."""
         if writer := self._writer:
             try:
+                writer.name(self.name)
                 writer.header(self._header("running"))
                 for frame in self.recording.frames[writer.frames :]:
                     writer.append(frame)
+                weights, step = self._weights
+                if weights and self._unsaved:
+                    write_whole(
+                        writer.folder / format.WEIGHTS, format.encode_weights(weights, step)
+                    )
+                    self._unsaved = False
                 writer.header(self._header(self.status))
             finally:
                 if self.status != "running":
@@ -213,11 +258,11 @@ class RunRecord:
         if self.status == "running":
             self.recording.status = "stopped"
         if format.WEIGHTS in files:
-            self.weights = format.decode_weights(files[format.WEIGHTS])
+            self._weights = format.decode_weights(files[format.WEIGHTS])
         self._take_extras(files)
 
     def _take_extras(self, files: dict[str, bytes]) -> None:
-        self.name = files.get(format.NAME, b"").decode(errors="replace") or self.name
+        self.name = files.get(format.NAME, b"").decode(errors="replace")
         self.fixes = format.decode_fixes(files.get(format.FIXES) or b"[]")
 
     def _take(self, header: format.Header, frames: list[Frame]) -> None:

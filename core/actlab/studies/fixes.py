@@ -11,7 +11,7 @@ from actlab.run import Run
 from actlab.settings.experiment import Experiment
 from actlab.store.format import Fix
 from actlab.studies.parallel import train_many
-from actlab.studies.sweep import FRAMES
+from actlab.studies.train import train_for_verdicts
 
 SEEDS = 3
 CONVINCING = 0.05  # of a constant guess's loss: how far above the simple fits a fix may end
@@ -65,7 +65,7 @@ def _train(experiment: Experiment, fresh: list[Trial]) -> Generator[list[Trial],
     """The first seed is the run's own."""
     seeds = [(experiment.seed + offset) % 2**32 for offset in range(SEEDS)]
     members = [experiment.replace(**trial.changes, seed=seed) for trial in fresh for seed in seeds]
-    finishing = train_many(enumerate(members), result_of, most=3 * SEEDS, frames=FRAMES, bare=True)
+    finishing = train_many(enumerate(members), result_of, most=3 * SEEDS, train=train_for_verdicts)
     with closing(finishing):
         for results in finishing:
             for index, result in results.items():

@@ -23,6 +23,7 @@ from actlab.settings.experiment import Experiment
 from actlab.studies.train import cancelled, check_cancelled, train_together
 
 WORKER_BYTES = 1 << 30  # set aside for each process: torch itself takes a third of this
+ANY = 1 << 30  # members
 IDLE_SECONDS = 120  # after which a helper process leaves
 LOST = (loky.BrokenProcessPool, ShutdownExecutorError)  # a helper was killed, or its pool replaced
 
@@ -38,31 +39,36 @@ def train_many(
     numbered: Iterable[tuple[int, Experiment]],
     summarise: Callable[[Run], Any] | None = None,
     *,
-    most: int = 1 << 30,
+    most: int = ANY,
+    first: int = ANY,
     helpers: bool = True,
     scheduler: str | None = None,
-    **options: Any,
+    train: Callable[[list[Experiment]], list[Run]] = train_together,
 ) -> Generator[dict[int, Any], None, None]:
     """Runs or their summaries by number, as they finish. Closing the iterator cancels the rest.
 
-    Up to `most` train together, with the `options` of `train_together`.
+    Up to `most` train together.
     """
-    work = partial(_train_chunk, summarise, options)
-    return parallel_map(work, chunks(numbered, most), helpers=helpers, scheduler=scheduler)
+    work = partial(_train_chunk, summarise, train)
+    return parallel_map(work, chunks(numbered, most, first), helpers=helpers, scheduler=scheduler)
 
 
-def _train_chunk(summarise: Callable[[Run], Any] | None, options: Any, chunk: Chunk) -> Any:
-    runs = train_together(list(chunk.values()), **options)
+def _train_chunk(summarise: Callable[[Run], Any] | None, train: Any, chunk: Chunk) -> Any:
+    runs = train(list(chunk.values()))
     return dict(zip(chunk, map(summarise, runs) if summarise else runs, strict=True))
 
 
-def chunks(numbered: Iterable[tuple[int, Experiment]], most: int = 1 << 30) -> Iterator[Chunk]:
-    """Populations that fit the cache, of at most `most` members, made as they are needed."""
+def chunks(
+    numbered: Iterable[tuple[int, Experiment]], most: int = ANY, first: int = ANY
+) -> Iterator[Chunk]:
+    """Populations that fit the cache, of at most `most` members, made as they are needed. A small
+    `first` one gives an early result."""
     waiting: dict[PopulationSpec, Chunk] = defaultdict(dict)
     for index, experiment in numbered:
         spec = PopulationSpec.of(experiment)
         waiting[spec][index] = experiment.located()
-        if len(waiting[spec]) >= min(most, spec.members_in_cache):
+        if len(waiting[spec]) >= min(most, first, spec.members_in_cache):
+            first = most
             yield waiting.pop(spec)
     yield from waiting.values()
 

@@ -3,24 +3,27 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from actlab.data import BUILT_IN
-from actlab.report.tables import outcome
+from actlab.errors import InputError
+from actlab.report.outcomes import outcome, refusal
+from actlab.report.stress import Stress
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
-from actlab.settings.grid import MAX_CELLS, MAX_COMPARED, Grid
+from actlab.settings.grid import MAX_COMPARED, Grid
+from actlab.settings.stress import ACTIVATIONS, SEEDS, StressGrid
 from actlab.store import format, home
 from actlab.studies import parallel
+from actlab.studies.train import check_possible, train_for_verdicts
 
 if TYPE_CHECKING:
     import pandas as pd
 
-FRAMES = 5
 RESUMABLE_SECONDS = 30 * 24 * 3600
 
 Rows = dict[int, dict[str, Any]]  # outcomes, by their cell's position in the grid
@@ -52,31 +55,71 @@ def sweep(
     `progress` is called with the number of cells done and their total. If it is interrupted, the
     same call resumes it.
     """
-    grid = Grid(experiment, axes, most=MAX_CELLS)
+    grid = Grid(experiment, axes)
+    return grid.table(_finished(grid, scheduler, progress))
+
+
+def stress(
+    experiment: Experiment | None = None,
+    activations: Iterable[str] = ACTIVATIONS,
+    *,
+    seeds: int = SEEDS,
+    scheduler: str | None = None,
+    progress: Callable[[int, int], object] | None = None,
+) -> Stress:
+    """Train each activation as the experiment says, and then deep, with large steps, large weights
+    or a negative bias, and on unscaled data. The other arguments are those of `sweep`."""
+    grid = StressGrid(experiment or Experiment(), activations, seeds)
+    for name in grid.axes["activation"]:  # only the conditions may be impossible
+        check_possible(grid.base.replace(activation=name))
+    return Stress(grid, _finished(grid, scheduler, progress))
+
+
+def _finished(
+    grid: Grid, scheduler: str | None, progress: Callable[[int, int], object] | None
+) -> Rows:
     rows: Rows = {}
     with closing(outcomes(grid, scheduler)) as finishing:
         for done in finishing:
             rows |= done
             if progress:
                 progress(len(rows), len(grid))
-    return grid.table(rows)
+    return rows
+
+
+def possible(
+    grid: Grid, refused: Rows, skip: Container[int] = ()
+) -> Iterator[tuple[int, Experiment]]:
+    """A grid's experiments by position. A lenient one's impossible cells go into `refused`."""
+    for index, cell in enumerate(grid.cells()):
+        if index not in skip:
+            try:
+                experiment = grid.experiment(cell)
+                yield index, check_possible(experiment) if grid.lenient else experiment
+            except InputError as error:
+                if not grid.lenient:
+                    raise
+                refused[index] = refusal(error)
 
 
 def outcomes(grid: Grid, scheduler: str | None = None) -> Generator[Rows, None, None]:
     """Cells as they finish, starting with those that an interrupted attempt left."""
-    checkpoint = _checkpoint(grid)
+    checkpoint, refused = _checkpoint(grid), Rows()
     resumed = dict(_read(checkpoint))
     yield resumed
-    left = ((i, grid.experiment(cell)) for i, cell in enumerate(grid.cells()) if i not in resumed)
+    left = possible(grid, refused, skip=resumed)
     finishing = parallel.train_many(
-        left, outcome, most=_share(grid), scheduler=scheduler, frames=FRAMES, bare=True
+        left, outcome, most=_share(grid), first=SEEDS, scheduler=scheduler, train=train_for_verdicts
     )
     with checkpoint.open("a") as file, closing(finishing):
         for rows in finishing:
             file.write("\n" + json.dumps(list(rows.items())))  # a torn line spoils only itself
             file.flush()
-            yield rows
+            yield rows | refused
+            refused.clear()
     checkpoint.unlink(missing_ok=True)
+    if refused:
+        yield refused
 
 
 def _share(grid: Grid) -> int:

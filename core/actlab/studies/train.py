@@ -10,9 +10,13 @@ from types import TracebackType
 from typing import Any, Self
 
 from actlab.data import BUILT_IN
+from actlab.diagnose.verdict import needs_more_frames
+from actlab.engine.modules import curve_of
+from actlab.engine.spec import PopulationSpec
 from actlab.engine.training import Training
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
+from actlab.settings.schedule import VERDICT_FRAMES
 
 WEIGHTS_EVERY = 1.0  # seconds between saves of a run's weights while it trains
 
@@ -57,14 +61,14 @@ class Session:
         self.flush(weights=time.monotonic() - self._saved_at > WEIGHTS_EVERY)
 
     def flush(self, *, weights: bool) -> None:
-        if weights:
-            self._saved_at = time.monotonic()
+        """Weights are saved only at a frame, so that a live run's copy can end there."""
         for run, member in zip(self.runs, self.training.members, strict=True):
             run.experiment = member.experiment
-            if run.status != "running":
-                run.weights = member.weights
-            elif weights and run.folder and not self._bare:
-                run.weights = self.training.weights(member)
+            step = run.recording.frames[-1].step if run.recording.frames else None
+            due = weights and step == self.training.step and run.folder and not self._bare
+            if (due or run.status != "running") and step != run.weights_step:
+                run.keep_weights(self.training.weights(member))
+                self._saved_at = time.monotonic()
             run.flush()
 
     def __iter__(self) -> Iterator[int]:
@@ -95,6 +99,24 @@ def train_together(
         for _ in session:
             pass
     return session.runs
+
+
+def train_for_verdicts(experiments: Sequence[Experiment]) -> list[Run]:
+    """As `train_together`, with as few frames as give the verdict that `train` gives."""
+    runs = train_together(experiments, VERDICT_FRAMES, bare=True)
+    doubtful = [i for i, run in enumerate(runs) if needs_more_frames(run.recording, run.diagnosis)]
+    again = train_together([experiments[i] for i in doubtful], bare=True) if doubtful else []
+    for index, run in zip(doubtful, again, strict=True):
+        runs[index] = run
+    return runs
+
+
+def check_possible(experiment: Experiment) -> Experiment:
+    """Refuse, before it joins a population, what would fail there and take the others with it."""
+    PopulationSpec.of(experiment).check_resources()
+    for name in set(experiment.activations):
+        curve_of(name, experiment.leak)
+    return experiment
 
 
 def train(
