@@ -48,7 +48,7 @@ def main(page: Page, url: str) -> None:
     dying_relus(page)
     driver.control(page, "scrubber").get_by_role("slider").press("End")
     page.get_by_role("button", name="Try fixes").click()
-    page.get_by_text("Best first.").wait_for()
+    page.get_by_text("Best first").wait_for()
     save(page, "fixes")
     page.goto(url + "compare?seeds=3")
     page.get_by_text("Runs with the same seed").wait_for()

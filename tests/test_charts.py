@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import actlab
-from actlab.charts import board, comparison, layers, phase, units
+from actlab.charts import board, colours, comparison, history, layers, phase, units
 from actlab.charts.chart import View, thinned
 from actlab.diagnose.findings import Chart as LinkedChart
 from actlab.recording import Frame, Recording
@@ -32,9 +32,9 @@ def train(**settings):
 
 
 def test_every_spec_is_valid_vega_lite():
-    charts = [units.UNIT_MAP, units.UNIT_HISTORY, units.UNIT_RESPONSE, *board.FIRST_ROW.values()]
+    charts = [units.UNIT_MAP, units.UNIT_HISTORY, units.UNIT_RESPONSE, *layers.bars(True).values()]
     for name in ("2-D", "one unit", "deep"):
-        rows = board.later_rows(View(train(**RUNS[name]).recording))
+        rows = board.later_rows(View(train(**RUNS[name]).recording), ())
         charts += [chart for row in rows for chart in row.values()]
     charts += [comparison.chart(m, by_layer=b) for m in ("stuck", "pre_grad_rms") for b in (0, 1)]
     charts += [phase.chart(colouring, "a", "b") for colouring in phase.COLOURINGS]
@@ -54,8 +54,11 @@ def test_a_report_draws_every_chart_and_loads_nothing(name):
 def test_bars_and_map_show_the_recorded_numbers():
     run = train(lr=0.3)
     view, last = View(run.recording), run.layers.query("step == 20")
-    assert layers.SPARSITY.tables(view)["bars"]["share"].to_pylist() == last.sparsity.tolist()
-    lost = layers.DEAD.tables(view)["bars"].to_pandas().query("state == 'dead'")
+    assert (
+        layers.bars(False)["sparsity"].tables(view)["bars"]["share"].to_pylist()
+        == last.sparsity.tolist()
+    )
+    lost = layers.bars(False)["dead"].tables(view)["bars"].to_pandas().query("state == 'dead'")
     assert lost.share.tolist() == last.dead.tolist()
     assert last.dead.max() > 0
     cells = units.UNIT_MAP.tables(view)["cells"]
@@ -65,9 +68,53 @@ def test_bars_and_map_show_the_recorded_numbers():
 def test_seeds_give_a_median_and_a_band():
     runs = [train(seed=seed) for seed in range(3)]
     chart = comparison.chart("sparsity", by_layer=True)
-    series = chart.tables({"a": [run.recording for run in runs]})["series"]
+    series = chart.tables(comparison.Compared({"a": [run.recording for run in runs]}))["series"]
     ordered = np.sort([run.layers.sparsity.tail(6) for run in runs], axis=0)
     assert [series[name].to_pylist() for name in ("low", "middle", "high")] == ordered.tolist()
+
+
+def test_a_diverged_seed_counts_as_the_worst_and_is_named():
+    runs = [train(seed=0), train(seed=1), train(optimizer="sgd", lr=1e6)]
+    compared = comparison.Compared({"a": [run.recording for run in runs]})
+    scores = comparison.chart("val_score", by_layer=False).tables(compared)
+    assert scores["series"]["middle"][-1].as_py() == min(
+        run.history.val_score.iloc[-1] for run in runs[:2]
+    )
+    assert scores["diverged"]["step"].to_pylist() == [runs[2].history.step.iloc[-1]]
+    assert list(compared.key()) == ["a (1 of 3 diverged)"]
+
+
+def test_layers_are_drawn_by_name():
+    recording, names = train(depth=3).recording, ["encoder.10", "encoder.2", "decoder.act"]
+    named = [
+        own.model_copy(update={"name": n})
+        for own, n in zip(recording.setup.layers, names, strict=True)
+    ]
+    recording.setup = recording.setup.model_copy(update={"layers": tuple(named)})
+    view = View(recording)
+    for chart in (*layers.bars(view.named).values(), history.over_time("stuck", view)):
+        texts = re.findall(r">([a-z]+\.\w+)</text>", report.svg(chart, view, 400))
+        assert texts == names
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_numbers_read_as_people_write_them(name):
+    page = report.page(train(**RUNS[name], init_scale=3))
+    texts = re.findall(r">([^<>]+)</(?:text|td)>", page)
+    assert len(texts) > 100
+    assert [text for text in texts if re.search(r"e\+|e-0|\.0*[1-9]\d{4}|\d{5}\.", text)] == []
+
+
+def test_a_deep_map_has_a_fixed_scale_and_its_own_colour_for_zero():
+    def cells(measure, **settings):
+        view = View(train(depth=12, **settings).recording)
+        drawn = report.svg(history.over_time(measure, view), view, 400)
+        assert "<linearGradient" in drawn
+        return set(re.findall(r'roledescription="rect mark"[^>]* fill="([^"]+)"', drawn))
+
+    assert cells("saturated") == cells("pre_grad_rms", activation="step") == {colours.ZERO}
+    assert cells("stuck", activation="step") == {"rgb(175, 2, 37)"}  # the scheme's end
+    assert colours.ZERO not in cells("pre_grad_rms")
 
 
 @pytest.mark.parametrize("text", ["</script><img src=x>", "![x](y)", "=1+1", "a.b", '"&'])

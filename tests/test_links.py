@@ -9,7 +9,7 @@ from actlab.data import BUILT_IN
 from actlab.settings.grid import NAMED, RANGES, Grid, parse_values, usual
 from ui import link
 
-NAMES = st.sampled_from([*actlab.Experiment.model_fields, *link.EXTRAS])
+NAMES = st.sampled_from(sorted(link.KNOWN))
 TEXTS = st.text(max_size=20) | st.text("0123456789.,/[]e-", max_size=12)
 
 

@@ -2,9 +2,20 @@ import numpy as np
 import pytest
 
 from actlab import Experiment
+from actlab.charts import board
 from actlab.diagnose import VERDICTS
 from actlab.settings.scenarios import SCENARIOS
 from actlab.studies.train import train_together
+
+SHOWN_BY = {
+    "healthy": {"sparsity", "dead", "gradient"},
+    "dying_units": {"dead"},
+    "unscaled_data": {"signal", "loss", "dead"},
+    "vanishing_gradients": {"gradient"},
+    "saturation": {"saturation", "inputs"},
+    "exploding_gradients": {"loss", "signal"},
+    "no_gradient": {"gradient"},
+}
 
 
 def test_the_first_is_the_default_experiment():
@@ -26,6 +37,8 @@ def test_shows_its_verdict_on_five_seeds(name):
     experiments = [scenario.experiment.replace(seed=seed) for seed in range(5)]
     runs = train_together(experiments, frames=3, bare=True)
     assert [run.verdict for run in runs] == [scenario.verdict] * 5
+    first_screen = board.leading(runs[0].recording.setup, runs[0].diagnosis)
+    assert SHOWN_BY[scenario.verdict] <= set(first_screen)
 
 
 def test_the_explosion_builds_up_over_several_frames():
@@ -33,3 +46,14 @@ def test_the_explosion_builds_up_over_several_frames():
     loss = run.recording.overall("loss")
     assert run.status == "diverged"
     assert np.count_nonzero(loss[np.nanargmin(loss) :] > 2 * np.nanmin(loss)) >= 3
+
+
+def test_large_steps_do_what_its_sentence_says():
+    (run,) = train_together([SCENARIOS["large_steps"].experiment], bare=True)
+    dead = run.units.assign(dead=lambda t: t.state == "dead").pivot(
+        index="step", columns=["layer", "unit"], values="dead"
+    )
+    assert dead.loc[:6].iloc[-1].mean() >= 0.5
+    assert (dead.cummax() & ~dead).any().sum() > 20  # have come back at some time
+    assert dead.iloc[-1].sum() > dead.loc[:6].iloc[-1].sum()
+    assert run.layers.query("step == 500").pre_grad_rms.max() == 0

@@ -67,7 +67,7 @@ def _before_and_after(before: Run, after: Run, fix: Fix) -> None:
     for side, (when, run) in zip(sides, pair.items(), strict=True):
         with side:
             show.part("title", when, f"{when}: {STATES[run.state]}", tables.progress(run))
-            show.chart(when, units.UNIT_MAP, View(run.recording))
+            show.chart(when, units.NARROW_UNIT_MAP, View(run.recording))
     with change:
         show.part("title", "change", fix.label, "The same change in PyTorch:")
         st.code(fix.code, language="python", wrap_lines=True)

@@ -60,6 +60,12 @@ class Tab:
         self.page.get_by_text("Max", exact=True).click()
         expect(self.button("Try fixes")).to_be_enabled()
 
+    def shows(self, text):
+        expect(self.page.get_by_text(text).first).to_be_visible()
+
+    def row(self, text):
+        return self.page.get_by_role("row").filter(has_text=text)
+
     def choose(self, label, option):
         self.page.get_by_role("combobox", name=label).click()
         self.page.get_by_role("option", name=option).first.click()
@@ -83,8 +89,10 @@ def visit(browser, server):
         if not request.url.startswith((server.url, "data:", "blob:")):
             elsewhere.append(request.url)
 
-    def visit(path="", **link):
+    def visit(path="", prepare=None, **link):
         page = driver.new_page(browser)
+        if prepare:
+            prepare(page)
         page.on("request", note)
         pages.append(page)
         page.goto(f"{server.url}{path}?{urlencode(link)}")

@@ -71,6 +71,11 @@ def test_pause_step_scrub_reload_and_inspect_a_unit(visit):
     expect(canvas(tab.page, "response")).to_be_visible()
     control(tab.page, "scrubber").get_by_role("slider").press("Home")
     tab.says("Step 0 of")
+    control(tab.page, "scrubber").get_by_role("slider").press("ArrowRight")
+    tab.says("Step 1 of")
+    tab.button("Play").click()
+    tab.page.wait_for_function(f"/Step (\\d+)/.exec(document.body.innerText)[1] > {step + 1}")
+    assert tab.link["run"] == run_id
 
 
 def test_kill_a_healthy_network_in_mid_run_then_revive_it(visit):
@@ -82,6 +87,8 @@ def test_kill_a_healthy_network_in_mid_run_then_revive_it(visit):
     tab.finish()
     expect(tab.verdict).not_to_contain_text("Healthy")
     assert tab.link["run"] == before
+    tab.says("rate now 10")
+    tab.shows(re.compile("Your own settings: .*rate 10 at step"))
     killed = tab.run()
     assert [mark.label for mark in killed.recording.setup.marks] == ["rate 10"]
     link = {name: text for name, text in tab.link.items() if name != "run"}
@@ -101,10 +108,13 @@ def test_fixes_are_tried_and_applied(visit):
     tab.finish()
     tab.says("Dying units")
     tab.button("Try fixes").click()
-    expect(tab.page.get_by_text("Best first.")).to_be_visible()
+    expect(tab.page.get_by_text("Best first")).to_be_visible()
     tab.button("Apply").first.click()
     expect(tab.page.get_by_text("Before: Dying units")).to_be_visible()
     expect(tab.page.get_by_text("After: Healthy")).to_be_visible()
+    tab.button("Go back").click()
+    tab.says("Dying units")
+    tab.shows("Best first")
 
 
 def test_a_scenario_is_one_click(visit):
@@ -124,6 +134,39 @@ def test_bad_links_name_the_field_and_read_no_file(visit, tmp_path):
     expect(tab.alert).to_contain_text("a link cannot open a file")
     tab.page.goto(f"{tab.server.url}?depth=200&width=8192")
     expect(tab.alert).to_contain_text("GB of memory")
+
+
+def test_a_link_is_used_whatever_else_it_carries(visit):
+    tab = visit(**SMALL, steps=30, utm_source="mail", fbclid="x")
+    tab.says("Step 30 of 30")
+    expect(tab.alert).to_have_count(0)
+    tab = visit(**SMALL, steps=30, sed=3)
+    tab.says("Step 30 of 30")
+    expect(tab.alert).to_contain_text("did you mean seed?")
+
+
+def test_a_refused_setting_is_explained_inside_its_popover(visit):
+    tab = visit(**SMALL, steps=30)
+    tab.says("Step 30 of 30")
+    tab.button("More settings").click()
+    control(tab.page, "set_depth").locator("input").fill("0")
+    tab.page.keyboard.press("Enter")
+    expect(tab.page.get_by_test_id("stPopoverBody")).to_contain_text("depth: should be greater")
+
+
+def test_a_deep_map_is_painted_in_the_colours_of_its_scale(visit):
+    tab = visit(dataset="wine", depth=12, width=8, activation="step", steps=20)
+    tab.says("Step 20 of 20")
+    middle = """canvas => [...canvas.getContext("2d")
+        .getImageData(0.45 * canvas.width, 0.4 * canvas.height, 1, 1).data].join()"""
+    grey, darkest_red = "154,161,171,255", "175,2,37,255"
+    for chart, colour in (
+        ("saturation_history", grey),
+        ("gradient_history", grey),
+        ("dead_history", darkest_red),
+    ):
+        painted = f"canvas => ({middle})(canvas) === '{colour}'"
+        tab.page.wait_for_function(painted, arg=canvas(tab.page, chart).element_handle())
 
 
 def test_own_data_is_previewed_and_trained_on(visit, tmp_path):

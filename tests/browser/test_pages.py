@@ -1,29 +1,24 @@
 import re
-import subprocess
-import sys
 
 import pandas as pd
 import pytest
 from playwright.sync_api import expect
 
 import actlab
-from benchmarks.driver import canvas
+from benchmarks.driver import control
 
 SMALL = {"dataset": "moons", "depth": 3, "width": 16, "steps": 150, "lr": 0.01}
-NASTY = "</script> ![x](http://127.0.0.1:1/y) =1+1 a.b"
 
-WATCHED = """
-import sys, time, torch, actlab
-model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
-optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-with actlab.watch(model, optimizer, name="Followed live"):
-    for line in sys.stdin:
-        for step in range(int(line)):
-            x = torch.randn(64, 4)
-            optimizer.zero_grad()
-            torch.nn.functional.mse_loss(model(x), x[:, :1].abs()).backward()
-            optimizer.step()
-"""
+
+def counts_after_going_back(tab):
+    """Every "N of M runs" that is shown. A study that trains again counts up from 0."""
+    tab.page.evaluate("""() => { window.counts = new Set();
+      const note = () => counts.add(document.body.innerText.match(/\\d+ of \\d+ runs/)?.[0]);
+      new MutationObserver(note)
+        .observe(document.body, {subtree: true, childList: true, characterData: true}); }""")
+    tab.page.go_back()
+    tab.shows(re.compile(r"(\d+) of \1 runs"))
+    return set(tab.page.evaluate("[...counts]")) - {None}
 
 
 def test_compare_fills_a_scorecard_exports_and_opens_a_run(visit):
@@ -37,23 +32,70 @@ def test_compare_fills_a_scorecard_exports_and_opens_a_run(visit):
     assert together.sparsity.tolist() == pytest.approx(alone.sparsity.tail(3).tolist())
     assert tab.download("Report").read_text().count("<svg") == 10
     tab.page.keyboard.press("Escape")
+    studies = len(list(tab.server.home.glob("lab/*/5")))
     tab.choose("Open in the Lab", "Step, seed 1")
     tab.says("No gradient")
     assert (tab.link["activation"], tab.link["seed"]) == ("step", "1")
+    tab.page.go_back()
+    tab.shows("Seeds 0, 1. Training has finished.")
+    assert len(list(tab.server.home.glob("lab/*/5"))) == studies
+
+
+def test_compare_keeps_its_view_in_the_link_and_spares_possible_values(visit):
+    tab = visit("compare", **SMALL, vary="depth", values="0, 1, 2")
+    tab.shows("Training has finished")
+    expect(tab.alert).to_contain_text("1 run is left out. depth: should be greater")
+    expect(tab.page.get_by_role("row")).to_have_count(3)
+    tab.shows("At step 0. Its typical size")
+    control(tab.page, "step").get_by_role("slider").press("End")
+    tab.shows("At step 150. Its typical size")
+    tab.page.get_by_text("Over time").click()
+    tab.awaits_link("along", "time")
+    tab.page.reload()
+    tab.shows("Its typical size at the first layer")
+
+
+def test_compare_opens_on_the_stress_test_and_a_cell_opens_in_the_lab(visit):
+    tab = visit(**SMALL)
+    tab.says("Step")
+    tab.page.get_by_role("link", name="Compare").click()
+    tab.shows("108 of 108 runs")
+    tab.shows("It fails everywhere (no gradient gets back).")
+    tab.button("Export").click()
+    table = pd.read_csv(tab.download("Table"))
+    tab.page.keyboard.press("Escape")
+    cell = tab.row("ReLU").first.get_by_role("button").nth(4)
+    verdict = cell.locator("b").inner_text()
+    cell.click()
+    tab.finish()
+    tab.says(verdict)
+    opened = table.query(f"activation == 'relu' and seed == {tab.link['seed']}").set_index(
+        "condition"
+    )
+    assert tab.run().history.loss.iloc[-1] == pytest.approx(opened.loss["negative_bias"], rel=1e-12)
+    assert counts_after_going_back(tab) == {"108 of 108 runs"}
 
 
 def test_a_cell_of_the_map_opens_as_that_very_run(visit):
     tab = visit("map", **SMALL, across_values="0.01, 1", up_values="1, 2", beside="tanh")
     expect(tab.page.get_by_text("8 of 8 runs")).to_be_visible()
     table = pd.read_csv(tab.download("Export CSV"))
-    tab.click_chart("map0", 0.8, 0.2)
+    tab.page.get_by_text("Score", exact=True).click()
+    tab.awaits_link("colour", "val_score")
+    tab.page.wait_for_timeout(500)
+    tab.click_chart("map1", 0.7, 0.2)
     tab.finish()
-    assert [tab.link[name] for name in ("lr", "init_scale", "activation")] == ["1.0", "2.0", "relu"]
-    cell = table.query("lr == 1 and init_scale == 2 and activation == 'relu'").iloc[0]
+    assert [tab.link[name] for name in ("lr", "init_scale", "activation")] == ["1.0", "2.0", "tanh"]
+    cell = table.query("lr == 1 and init_scale == 2 and activation == 'tanh'").iloc[0]
     assert tab.run().history.loss.iloc[-1] == pytest.approx(cell.loss, rel=1e-12)
 
+    assert counts_after_going_back(tab) == {"8 of 8 runs"}
+    assert tab.link["colour"] == "val_score"
+    tab.click_chart("map1", 0.7, 0.2)
+    tab.says("Step")
     tab.page.get_by_role("link", name="Map").click()
-    expect(tab.page.get_by_text("8 of 8 runs")).to_be_visible()  # and no second jump to the Lab
+    tab.shows("Where does ReLU break?")  # and no second jump to the Lab
+    assert pd.read_csv(tab.download("Export CSV")).equals(table)
 
 
 def test_a_map_can_be_cancelled_and_resumed(visit):
@@ -97,53 +139,3 @@ def test_the_guide_tests_a_claim_and_a_typed_formula(visit):
     tab.button("Train with it in the Lab").click()
     tab.awaits_link("activation", "x*sin(x)")
     tab.says("Step")
-
-
-def test_runs_are_imported_renamed_overlaid_and_deleted(visit, server, tmp_path):
-    first = actlab.train(
-        actlab.Experiment(**SMALL), folder=server.home / "runs" / "20200101-000000-0000000a"
-    )
-    second = actlab.train(actlab.Experiment(**SMALL, activation="step"))
-    second.name = NASTY
-    (tmp_path / "broken.zip").write_bytes(second.export(tmp_path / "run.zip").read_bytes()[:900])
-    tab = visit("runs", run=first.folder.name)
-    tab.says("Healthy")
-    tab.page.locator("input[type=file]").set_input_files(tmp_path / "broken.zip")
-    expect(tab.alert).to_contain_text("cannot open broken.zip")
-    tab.page.locator(".st-key-zip_1 input[type=file]").set_input_files(tmp_path / "run.zip")
-    tab.says("No gradient")
-    imported = server.home / "runs" / tab.link["run"]
-
-    tab.choose("Overlay", "moons")
-    expect(tab.page.get_by_role("row", name=re.compile(r"a\.b.*No gradient"))).to_contain_text(
-        NASTY
-    )
-    name = tab.page.get_by_role("textbox", name="Name")
-    name.fill("Renamed")
-    name.press("Enter")
-    expect(tab.page.get_by_role("cell", name="Renamed ·")).to_be_visible()
-    assert actlab.load(imported).name == "Renamed"
-
-    tab.button("Delete").click()
-    expect(tab.button("Delete for good")).to_be_visible()
-    assert imported.exists()
-    tab.button("Delete for good").click()
-    tab.awaits_link("run", first.folder.name)
-    assert not imported.exists()
-    tab.button("Open in the Lab").click()
-    tab.awaits_link("dataset", "moons")
-
-
-def test_a_watched_model_is_followed_from_another_process(visit, server, monkeypatch):
-    monkeypatch.setenv("ACTLAB_HOME", str(server.home))
-    with subprocess.Popen(
-        [sys.executable, "-u", "-c", WATCHED], stdin=subprocess.PIPE, text=True
-    ) as training:
-        print(20, file=training.stdin, flush=True)
-        tab = visit("runs")
-        expect(tab.page.get_by_text("Following it live.")).to_be_visible()
-        expect(canvas(tab.page, "units")).to_be_visible()
-        print(480, file=training.stdin, flush=True)
-    tab.says("Step 500")
-    tab.says("Healthy")
-    expect(tab.page.get_by_text("Following it live.")).to_have_count(0)

@@ -1,4 +1,5 @@
 import random
+import re
 
 import psutil
 from playwright.sync_api import expect
@@ -6,6 +7,12 @@ from playwright.sync_api import expect
 from benchmarks import driver
 
 SMALL = {"dataset": "wine", "depth": 2, "width": 8, "steps": 40}
+STEP = r"""document.querySelector(".al-verdict").innerText
+  .match(/Step ([\d,]+)/)[1].replaceAll(",", "")"""
+SOCKETS = """window.sockets = [];
+window.WebSocket = class extends WebSocket {
+  constructor(...own) { super(...own); sockets.push(this); }
+};"""
 # Ten presses in five seconds, from inside the page, so that all tabs are at it together.
 PRESS_KEYS = """(slider, keys) => {
   keys.forEach((key, n) => setTimeout(() => {
@@ -17,10 +24,9 @@ PRESS_KEYS = """(slider, keys) => {
 
 
 def test_five_tabs_and_fifty_changes_mix_nothing_up(visit):
-    tabs = []
-    for seed in range(5):
-        tabs.append(visit(**SMALL, seed=seed))
-        tabs[-1].says("Step 40 of 40")
+    tabs = [visit(**SMALL, seed=seed) for seed in range(5)]
+    for tab in tabs:
+        tab.says("Step 40 of 40")
     moves = random.Random(0)
     for tab in tabs:
         keys = [moves.choice(["ArrowLeft", "ArrowRight", "ArrowRight"]) for _ in range(10)]
@@ -38,6 +44,36 @@ def test_five_tabs_and_fifty_changes_mix_nothing_up(visit):
         assert (experiment.seed, experiment.bias) == (seed, bias)
         expect(tab.alert).to_have_count(0)
     assert len({tab.link["bias"] for tab in tabs}) > 1
+
+
+def test_a_slow_browser_is_sent_no_more_than_it_draws(visit):
+    tab = visit(depth=30, width=256, steps=100_000)
+    tab.says("Step")
+    tab.page.context.new_cdp_session(tab.page).send("Emulation.setCPUThrottlingRate", {"rate": 4})
+    tab.page.wait_for_timeout(15_000)
+    trained = tab.run().recording.frames[-1].step
+    tab.page.wait_for_function(f"{STEP} >= {trained}", timeout=15_000)
+
+
+def test_training_goes_on_after_a_dropped_connection(visit):
+    def drop(tab):
+        tab.page.evaluate("sockets.at(-1).close()")
+        tab.page.wait_for_function("sockets.length > 1 && sockets.at(-1).readyState == 1")
+
+    tab = visit(prepare=lambda page: page.add_init_script(SOCKETS), **SMALL | {"steps": 10**6})
+    tab.says("Step")
+    run_id = tab.link["run"]
+    drop(tab)
+    step = tab.run().recording.frames[-1].step
+    tab.page.wait_for_function(f"{STEP} > {step + 50}")
+    assert tab.link["run"] == run_id
+    tab.page.close()
+
+    tab = visit("map", lambda page: page.add_init_script(SOCKETS), **SMALL | {"steps": 300})
+    tab.shows(re.compile(r"^\d+ of 256 runs"))
+    drop(tab)
+    expect(tab.page.get_by_text("256 of 256 runs")).to_have_count(0)
+    tab.shows("256 of 256 runs")
 
 
 def test_a_huge_network_holds_nobody_up_and_a_killed_worker_is_replaced(visit, server):

@@ -135,7 +135,7 @@ def test_a_folder_in_use_is_never_overwritten(whole):
 def test_only_the_labs_oldest_idle_runs_are_pruned(home, monkeypatch, limit, value):
     monkeypatch.setattr(shelves, limit, value)
     ids = [f"2026010{day}-000000-00000000" for day in range(1, 6)]
-    writing = Writer(home / "lab" / ids[0], "still training")
+    writing = Writer(home / "lab" / ids[0])
     for shelf in ("runs", "lab"):
         for name in (*ids, "0 notes"):
             (home / shelf / name).mkdir(parents=True, exist_ok=True)

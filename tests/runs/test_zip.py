@@ -90,7 +90,7 @@ REFUSALS = {
     "only a whole": lambda files: b"step,layer\n0,1\n",
     "not a run": lambda files: packed({"notes.txt": "hello"}),
     "not written by Activation Lab": lambda files: packed(files | {"run.json": "[]"}),
-    "format 3.*Upgrade": lambda files: packed(header(files, format=3)),
+    "format 99.*Upgrade": lambda files: packed(header(files, format=99)),
     "damaged at experiment": lambda files: packed(header(files, experiment={"lr": -1})),
     "does not fit the layers": lambda files: packed(header(files, setup={})),
     "cut short": lambda files: packed(files | {"frames.bin": files["frames.bin"][:-1]}),

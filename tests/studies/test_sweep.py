@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from actlab import Experiment, InputError, sweep, train
-from actlab.report.tables import outcome
+from actlab.report.outcomes import outcome
+from actlab.settings.grid import Grid
 from actlab.studies import parallel
 
 module = import_module("actlab.studies.sweep")
@@ -23,6 +24,7 @@ WITH_A_HELPER = """
 import json, os, signal, sys, time
 from pathlib import Path
 from actlab import Experiment, train
+from actlab.settings.grid import Grid
 from actlab.studies import parallel
 
 parent, fate, mark = os.getpid(), sys.argv[1], Path(sys.argv[2])
@@ -58,7 +60,32 @@ def test_each_cell_equals_the_run_alone():
     assert set(table.status) == {"finished", "diverged"}
     for row in table.to_dict("records"):
         settings = {name: row.pop(name) for name in AXES}
-        np.testing.assert_equal(row, outcome(train(BASE.replace(**settings), frames=module.FRAMES)))
+        alone = outcome(train(BASE.replace(**settings)))
+        np.testing.assert_equal(row | {"evidence": ""}, alone | {"evidence": ""})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"dataset": "circles", "width": 32, "steps": 300, "init_scale": 6.1, "lr": 0.036},
+        {"dataset": "moons", "depth": 4, "width": 16, "optimizer": "sgd", "init_scale": 2.1},
+        {"dataset": "wine", "width": 32, "activation": "tanh", "init_scale": 2.4, "lr": 0.002},
+    ],
+)
+def test_a_cell_that_five_frames_would_misjudge_gets_the_verdict_of_its_run(settings):
+    experiment = Experiment(**settings)
+    right = train(experiment).state
+    assert train(experiment, frames=5).state != right
+    assert sweep(experiment, seed=[0]).state.tolist() == [right]
+
+
+def test_a_lenient_grid_refuses_only_its_impossible_cells():
+    axes = {"dataset": ["xor", "sine"], "depth": ["0", "1"]}
+    grid = Grid(BASE.replace(loss="cross_entropy"), axes, lenient=True)
+    table = grid.table({k: v for rows in module.outcomes(grid) for k, v in rows.items()})
+    assert (table.state == "refused").tolist() == [True, False, True, True]
+    assert "depth: should be greater" in table.evidence[0]
+    assert "cross_entropy needs classes" in table.evidence[3]
 
 
 def test_an_axis_of_losses_keeps_its_column():

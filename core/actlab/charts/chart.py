@@ -202,10 +202,10 @@ def colour_bar(field: str, metric: Metric, length: int) -> alt.Color:
     return alt.Color(f"{field}:Q", scale=scale, legend=legend)
 
 
-def zero_key() -> alt.FillDatum:
+def zero_key(field: str) -> alt.Fill:
     """The colour of exactly zero, with its own entry beside a `colour_bar`."""
-    legend = {"title": None, "symbolType": "square", "labelFontSize": 11, "offset": 6}
-    return alt.FillDatum("0", type="nominal", scale={"range": [ZERO]}, legend=legend)
+    legend = alt.Legend(title=None, symbolType="square", labelFontSize=11, offset=6)
+    return alt.Fill(f"{field}:N", scale=alt.Scale(domain=["0"], range=[ZERO]), legend=legend)
 
 
 def thinned(count: int, most: int) -> np.ndarray:

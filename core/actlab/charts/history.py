@@ -110,7 +110,9 @@ def _map_chart(metric: Metric) -> Any:
     cells = on("lines").mark_rect(stroke=alt.ExprRef("scale('color', datum.y)"))
     cells = cells.transform_filter("datum.value > 0").encode(colour_bar("y", metric, 95), **place)
     nothing = on("lines").mark_rect(stroke=colours.ZERO).transform_filter("datum.value === 0")
-    both = (cells + nothing.encode(zero_key(), **place)).resolve_scale(fill="independent")
+    both = (
+        cells + nothing.transform_calculate(key="'0'").encode(zero_key("key"), **place)
+    ).resolve_scale(fill="independent")
     return extent("layers", y=place["y"]) + both + timeline()  # the first gives the order
 
 

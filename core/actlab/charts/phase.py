@@ -16,7 +16,7 @@ from actlab.metrics import METRICS
 SELECTION = "cell"
 NUMBERS = ("stuck", "gradient", "val_score")
 CLEAR = colours.VERDICT_COLOURS["refused"]
-SPECIAL = {"Diverged": colours.STATE_COLOURS["missing"], "Exactly 0": colours.ZERO}
+SPECIAL = {"Diverged (×)": colours.STATE_COLOURS["missing"], "Exactly 0": colours.ZERO}
 COLOURINGS = {"verdict": "Verdict"} | {name: METRICS[name].label for name in NUMBERS}
 
 
@@ -50,8 +50,8 @@ def _chart(colouring: str, across: str, up: str) -> Any:
     colour = alt.Color("colour:N", scale=None)  # the page shows a key to those that occur
     cells = on("cells").mark_rect(cursor="pointer").encode(x, y, colour, tooltip=tooltip)
     cells = cells.add_params(alt.selection_point(SELECTION, fields=["cell"], toggle=False))
-    refused = on("cells").mark_text(text="×", color=colours.INK, fontSize=14).encode(x, y)
-    layers = [waiting, refused.transform_filter("datum.refused"), cells]
+    signs = on("cells").mark_text(color="#b9bec6", fontSize=13).encode(x, y, text="sign:N")
+    layers = [waiting, cells, signs]
     if colouring != "verdict":  # under the cells, which are clear wherever there is a level
         levels = on("cells").mark_rect().encode(x, y, colour_bar("level", METRICS[colouring], 200))
         layers.insert(1, levels)
@@ -81,7 +81,9 @@ def _tables(colouring: str, diagram: Diagram) -> Tables:
             "verdict": np.array([STATES[state] for state in states], dtype=str),
             "colour": colour,
             "evidence": np.array([row["evidence"] for row in rows], dtype=str),
-            "refused": refused,
+            "sign": np.select(
+                [refused, np.isnan(value) & (colouring != "verdict")], ["–", "×"], ""
+            ),
             "level": np.log10(value) if colouring == "gradient" else value,
             **numbers,
         },

@@ -1,5 +1,7 @@
 """Every unit at once, and one unit alone."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import altair as alt
@@ -60,11 +62,18 @@ def _state_colour(legend: alt.Legend | None) -> alt.Color:
     return alt.Color("state:N", scale=colours.scale(colours.STATE_COLOURS), legend=legend)
 
 
-def _map_chart() -> Any:
+def _map_chart(legend_columns: int = 0) -> Any:
     x = alt.X("left:Q", axis=None, scale=alt.Scale(domain=[0, 1], nice=False))
     axis = alt.Axis(labelOverlap="parity", labelSeparation=2, ticks=False, labelLimit=150)
     y = alt.Y("name:O", title="layer", sort=None, axis=axis, scale=alt.Scale(paddingInner=0.08))
-    legend = alt.Legend(title=None, orient="bottom", offset=6, symbolType="square", symbolOpacity=1)
+    legend = alt.Legend(
+        title=None,
+        orient="bottom",
+        offset=6,
+        symbolType="square",
+        symbolOpacity=1,
+        columns=legend_columns,
+    )
     cells = on("cells").mark_rect(cursor="pointer", aria=False)
     cells = cells.encode(
         x,
@@ -155,6 +164,7 @@ UNIT_MAP = Chart(
     height=215,
     remark=_census,
 )
+NARROW_UNIT_MAP = replace(UNIT_MAP, build=partial(_map_chart, 2), height=250)
 UNIT_HISTORY = Chart(
     "What happened to this unit?",
     "Share of rows on which it is not flat. Click any unit.",

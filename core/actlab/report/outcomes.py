@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from actlab.diagnose import SICK, STATES
+from actlab.diagnose import SICK, STATES, Finding
 from actlab.diagnose.evidence import highest, lowest
 from actlab.diagnose.wording import figure
 from actlab.metrics import number
+from actlab.recording import Recording
 from actlab.store.record import RunRecord
 
 SHARES = ("dead", "stuck", "sparsity", "saturated")
@@ -51,24 +52,28 @@ def refusal(reason: object) -> Outcome:
 
 def evidence(run: RunRecord) -> str:
     """What was measured of its first problem or warning, in a few words."""
-    recording, found = run.recording, [own for own in run.findings if own.severity != "note"]
+    found = [own for own in run.findings if own.severity != "note"]
     if not found:
         return ""
-    # The data's scale is a cause. The harm that it does comes after it.
-    first = next((own for own in found if own.kind != "unscaled_data"), found[0])
     if run.status == "diverged":
-        return f"diverged by step {recording.frames[-1].step:,}"
+        return f"diverged by step {run.recording.frames[-1].step:,}"
+    # The data's scale is only a cause. The harm that it does comes after it.
+    told = found[: 2 if found[0].kind == "unscaled_data" else 1]
+    return ", then ".join(_measured(run.recording, finding) for finding in told)
+
+
+def _measured(recording: Recording, finding: Finding) -> str:
     last, loss = recording.frames[-1], recording.overall("loss")
-    match first.kind if recording.setup.layers else "":
-        case "dying_units" if first.chart == "dead":
+    match finding.kind if recording.setup.layers else "":
+        case "dying_units" if finding.chart == "dead":
             off, dead = (highest(recording.by_layer(name)) for name in ("off", "dead"))
             return f"up to {off:.0%} of a layer {'dead' if dead >= off else 'stuck'}"
         case "dying_units":
             return f"up to {highest(last.layers['flat']):.0%} of a layer's outputs off"
-        case "saturation" if first.chart == "saturation":
+        case "saturation" if finding.chart == "saturation":
             return f"up to {highest(last.layers['saturated']):.0%} of a layer saturated"
         case "vanishing_gradients":
-            gradients = recording.at(first.step).layers["pre_grad_rms"]
+            gradients = recording.at(finding.step).layers["pre_grad_rms"]
             return f"gradient down to {figure(lowest(gradients))}"
         case "exploding_gradients":
             return f"loss up to {figure(highest(loss))}"
@@ -77,7 +82,7 @@ def evidence(run: RunRecord) -> str:
         case "unscaled_data":
             size = max(last.value("input_max"), np.nan_to_num(last.value("target_rms")))
             return f"values of about {number(size, '.2g')}"
-    return f"{STATES[first.kind].lower()}, loss {figure(loss[-1])}"
+    return f"{STATES[finding.kind].lower()}, loss {figure(loss[-1])}"
 
 
 def worst_first(states: Sequence[str]) -> list[tuple[str, int]]:

@@ -10,7 +10,6 @@ from actlab.charts.comparison import Compared
 from actlab.diagnose import Finding
 from actlab.diagnose.evidence import highest
 from actlab.metrics import number
-from actlab.recording import Frame
 from actlab.report.outcomes import evidence, final_score, median_score, verdicts, worst_first
 from actlab.report.tables import Table
 from actlab.store.record import RunRecord
@@ -26,15 +25,18 @@ class Column(NamedTuple):
     format: str
     kind: str
     value: Callable[[Layers], float]
-    at_onset: bool = False  # whether it shows where the finding arose, and not at the end
+    at_onset: bool = False  # whether it is of the start or where the finding arose, not the end
 
 
 COLUMNS = (
-    Column("Dead or stuck, worst layer", ".0%", "dying_units", lambda own: highest(own["stuck"])),
-    Column("Saturated, worst layer", ".0%", "saturation", lambda own: highest(own["saturated"])),
-    Column("First-layer gradient", ".2g", "no_gradient", lambda own: own["pre_grad_rms"][0]),
+    Column("Dead or stuck", ".0%", "dying_units", lambda own: highest(own["stuck"])),
+    Column("Saturated", ".0%", "saturation", lambda own: highest(own["saturated"])),
     Column(
-        "First-layer gradient ÷ last", ".2g", "vanishing_gradients",
+        "First layer's gradient", ".2g", "no_gradient",
+        lambda own: own["pre_grad_rms"][0], at_onset=True,
+    ),
+    Column(
+        "÷ last layer's", ".2g", "vanishing_gradients",
         lambda own: own["pre_grad_rms"][0] / own["pre_grad_rms"][-1], at_onset=True,
     ),
     Column("Sparsity", ".0%", "dense", lambda own: own["sparsity"].mean()),
@@ -42,8 +44,9 @@ COLUMNS = (
     Column("Largest output", ".3g", "unbounded", lambda own: highest(own["act_max"])),
 )  # fmt: skip
 NOTE = (
-    "Medians over seeds, in the last finite frame unless a step is given; a flagged figure is of "
-    "the seeds with that finding. ▲ a problem, △ a warning, grey a note."
+    "Medians over seeds; a flagged figure is of the seeds with that finding. Gradients are at the "
+    "start or the step given, and the rest in the last finite frame, with dead and saturated for "
+    "the worst layer. ▲ a problem, △ a warning, grey a note."
 )
 
 
@@ -54,7 +57,8 @@ def scorecard(groups: Groups) -> Table:
         if not (runs := [run for run in group if run.recording.frames]):
             continue
         states = [run.state for run in runs]
-        why = evidence(runs[states.index(worst_first(states)[0][0])])
+        worst = runs[states.index(worst_first(states)[0][0])]
+        why = "" if worst.verdict in (column.kind for column in COLUMNS) else evidence(worst)
         row = [label, verdicts(states) + f": {why}" * bool(why), _score(runs)]
         for column in COLUMNS:
             text, severity = _cell(column, [run for run in runs if run.recording.setup.layers])
@@ -103,10 +107,11 @@ def _finding(run: RunRecord, kind: str) -> Finding | None:
 def _cell(column: Column, runs: Sequence[RunRecord]) -> tuple[str, str]:
     """Its text, and the worst severity of its finding."""
     found = [(run, own) for run in runs if (own := _finding(run, column.kind))]
-    frames: list[Frame] = [run.recording.last_finite("act_max") for run, _ in found]
-    if column.at_onset:
-        frames = [run.recording.at(own.step) for run, own in found]
-    frames = frames or [run.recording.last_finite("act_max") for run in runs]
+    onsets = [(run, own.step) for run, own in found] or [(run, 0) for run in runs]
+    frames = [
+        run.recording.at(step) if column.at_onset else run.recording.last_finite("act_max")
+        for run, step in onsets
+    ]
     with np.errstate(all="ignore"):
         values = np.array([column.value(frame.layers) for frame in frames])
     known = values[~np.isnan(values)]
