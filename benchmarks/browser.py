@@ -69,6 +69,20 @@ def first_cells(page: Page) -> float:
     return page.evaluate("performance.now() - pressed") / 1000
 
 
+def stress_test(page: Page) -> tuple[float, float]:
+    """From the menu, once the Lab's run has ended. The helper process has yet to start."""
+    page.locator("button:enabled", has_text="Try fixes").first.wait_for()
+    page.get_by_role("link", name="Compare").click()
+    began, times = time.perf_counter(), []
+    for seen in (
+        "document.querySelector('button.al-cell')",
+        r"/(\d+) of \1 runs/.test(document.body.innerText)",
+    ):
+        page.wait_for_function(seen, polling=30)
+        times.append(time.perf_counter() - began)
+    return times[0], times[1]
+
+
 def main(home: Path, browser: Browser, minutes: float) -> None:
     heading(["In the browser", "Measured"])
     launches = [launch(browser, home) for _ in range(3)]
@@ -80,6 +94,8 @@ def main(home: Path, browser: Browser, minutes: float) -> None:
         row("control to the new run's first chart", f"{statistics.median(waits):.2f} s")
         row("redraws a second, 6×64", f"{redraws(page):.1f}")
         row("memory, server and worker", f"{server.memory() / 1e6:.0f} MB")
+        first, whole = stress_test(page)
+        row("the stress test: first cells, all of it", f"{first:.2f} s, {whole:.1f} s")
         page.goto(server.url + "?depth=30&width=256")
         page.wait_for_function("paints.length > 0")
         row("redraws a second, 30×256", f"{redraws(page, 10):.1f}")

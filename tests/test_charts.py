@@ -110,10 +110,10 @@ def test_a_deep_map_has_a_fixed_scale_and_its_own_colour_for_zero():
         view = View(train(depth=12, **settings).recording)
         drawn = report.svg(history.over_time(measure, view), view, 400)
         assert "<linearGradient" in drawn
-        return set(re.findall(r'roledescription="rect mark"[^>]* fill="([^"]+)"', drawn))
+        return set(re.findall(r'crispEdges"[^>]* fill="([^"]+)"', drawn))
 
     assert cells("saturated") == cells("pre_grad_rms", activation="step") == {colours.ZERO}
-    assert cells("stuck", activation="step") == {"rgb(175, 2, 37)"}  # the scheme's end
+    assert cells("stuck", activation="step") == {colours.HEAT[-1]}
     assert colours.ZERO not in cells("pre_grad_rms")
 
 

@@ -26,6 +26,11 @@ def untraced(function: Callable, *args: Any) -> Any:
             return function(*args)
 
 
+def no_function_modes() -> AbstractContextManager[Any]:
+    """Among them the one behind `torch.set_default_device`."""
+    return torch._C.DisableTorchFunction()
+
+
 def traced() -> AbstractContextManager[Any]:
     """Lets a torch function mode work again, inside `untraced`."""
     return torch._C._EnableTorchFunction()

@@ -36,7 +36,7 @@ def parse(link: dict[str, str]) -> Experiment:
     experiment = Experiment.from_text({k: v for k, v in link.items() if k in SETTINGS})
     if experiment.dataset in BUILT_IN:
         return experiment
-    if upload := uploads.find(link.get("upload", ""), experiment.dataset):
+    if upload := uploads.find(link.get("upload", ""), experiment.dataset.removeprefix("./")):
         return experiment.replace(dataset=upload)
     raise InputError(
         f"dataset: {experiment.dataset[:60]!r} is not built in, and a link cannot open a file. "

@@ -1,15 +1,16 @@
 """The sidebar's controls: one for each setting of the experiment."""
 
 from collections.abc import Collection
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import streamlit as st
 
+from actlab import data
 from actlab.errors import InputError
 from actlab.settings import grid, labels
 from actlab.settings.experiment import SETTINGS, Experiment, parse_setting
-from ui import show, uploads
+from ui import own_data, show, uploads
 from ui.tab import Tab
 
 IN_VIEW = ("activation", "init", "init_scale", "bias", "lr", "dataset")  # the rest are in a popover
@@ -19,12 +20,13 @@ GROUPS = ("Network", "Training", "Task")
 def take_changes(tab: Tab) -> str | None:
     """Bring the tab's experiment up to date with its controls. Returns why that is refused."""
     # Comparing, and not a callback, so that no rerun can miss a change.
+    own_data.remember(tab)
     shown = _on_controls(tab.experiment)
     held = {name: st.session_state.get(tab.key(f"set_{name}"), shown[name]) for name in shown}
     refused = tab.link_fault
     if changes := {name: value for name, value in held.items() if value != shown[name]}:
         try:
-            tab.experiment = _changed(tab.experiment, changes)
+            tab.experiment = _changed(tab, changes)
             refused = tab.link_fault = None
             if _on_controls(tab.experiment) != held:  # text was tidied, or a list set the depth
                 tab.use(tab.experiment)
@@ -48,6 +50,8 @@ def sidebar(tab: Tab, fault: str | None, varied: Collection[str] = ()) -> None:
     with st.sidebar:
         for name in IN_VIEW:
             control(name)
+        if tab.experiment.dataset not in data.BUILT_IN:
+            _target(tab.experiment, key=tab.key("set_target"), disabled="dataset" in varied)
         with st.container(horizontal=True, gap="xsmall"):
             with st.popover("More settings", width="stretch"):
                 with st.container(width=560):
@@ -60,7 +64,7 @@ def sidebar(tab: Tab, fault: str | None, varied: Collection[str] = ()) -> None:
                         for name in shown:
                             if SETTINGS[name].group == group and name not in IN_VIEW:
                                 control(name)
-            uploads.button(tab)
+            own_data.button(tab)
 
 
 def _on_controls(experiment: Experiment) -> dict[str, Any]:
@@ -68,17 +72,28 @@ def _on_controls(experiment: Experiment) -> dict[str, Any]:
     return {
         name: text[name] if setting.typed else getattr(experiment, name)
         for name, setting in SETTINGS.items()
-        if setting.group
+        if setting.group or name == "target"
     }
 
 
-def _changed(experiment: Experiment, changes: dict[str, Any]) -> Experiment:
+def _changed(tab: Tab, changes: dict[str, Any]) -> Experiment:
     """Changes made in mid-run belong to the run that they were made in."""
     parsed = {n: parse_setting(n, v or "") if SETTINGS[n].typed else v for n, v in changes.items()}
     if "dataset" in changes:
-        parsed |= {"target": None, "task": "auto"}
+        parsed |= own_data.reading(tab, changes["dataset"])
         uploads.check_allowed(changes["dataset"])
-    return experiment.replace(**parsed, events=())
+    elif "target" in changes:
+        parsed["task"] = "auto"
+    return tab.experiment.replace(**parsed, events=())
+
+
+def _target(experiment: Experiment, **common: Any) -> None:
+    """With no target given, the control stands empty, and shows the one that is used."""
+    with suppress(InputError):  # the run reports that
+        names = data.columns(experiment.dataset)
+        options = list(dict.fromkeys([*names, experiment.target or names[-1]]))
+        index = options.index(experiment.target) if experiment.target else None
+        st.selectbox(SETTINGS["target"].title, options, index, placeholder=names[-1], **common)
 
 
 def _control(name: str, value: Any, **common: Any) -> None:
@@ -90,9 +105,15 @@ def _control(name: str, value: Any, **common: Any) -> None:
     elif isinstance(value, bool):
         st.toggle(title, value, **common)
     elif name in grid.NAMED:
-        options = list(dict.fromkeys([*grid.NAMED[name], value]))
+        files = uploads.listed() if name == "dataset" else {}
+        shown = {
+            option: labels.label(name, option) for option in (*grid.NAMED[name], value)
+        } | files
+        options = list(shown)
         common["accept_new_options"] = setting.typed
-        st.selectbox(title, options, options.index(value), partial(labels.label, name), **common)
+        st.selectbox(
+            title, options, options.index(value), lambda own: shown.get(own, own), **common
+        )
     elif setting.typed:
         st.text_input(title, value, **common)
     elif isinstance(value, int):

@@ -10,7 +10,7 @@ from actlab.errors import InputError
 from actlab.jobs.client import Job
 from actlab.report.outcomes import Outcome
 from actlab.settings.grid import Grid
-from ui import show, uploads
+from ui import own_data, show, uploads
 from ui.link import open_in_lab
 from ui.tab import Tab
 
@@ -18,9 +18,11 @@ REASONS = 3  # shown, of those for which runs were left out
 
 
 def grid(tab: Tab, axes: dict[str, Any], **options: Any) -> Grid:
-    """A rate changed in mid-run would override a varied one, so events are dropped."""
-    made = Grid(tab.experiment.replace(events=()), axes, lenient=True, **options)
-    for dataset in made.axes.get("dataset", ()):
+    """A rate changed in mid-run would override a varied one, so events are dropped. So is one
+    file's target, where the data varies."""
+    own = own_data.reading(tab, "") if "dataset" in axes else {}
+    made = Grid(tab.experiment.replace(events=(), **own), axes, lenient=True, **options)
+    for dataset in made.datasets:
         uploads.check_allowed(dataset)
     return made
 

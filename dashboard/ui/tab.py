@@ -27,6 +27,7 @@ class Tab:
     choices: dict[str, dict[str, str]] = field(default_factory=dict)  # each page's, as in a link
     # For each page that has sent a run to the Lab: its own experiment, and the one that it sent.
     sent: dict[str, tuple[Experiment, Experiment]] = field(default_factory=dict)
+    readings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by data set
     edition: int = 0
     link_fault: str | None = None  # what was wrong with the link that it was opened with
     parts: dict[Any, Any] = field(default_factory=dict)

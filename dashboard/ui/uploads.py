@@ -1,27 +1,26 @@
-"""A user's own data: upload it, pick the target, and see what was read before training on it."""
+"""The files that users have uploaded: keeping them, and finding them for a link or a run."""
 
 import hashlib
 import shutil
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import streamlit as st
 
 from actlab import data
+from actlab.data.files import IDX_NAME
 from actlab.errors import InputError
-from actlab.report import tables
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
 from actlab.store import home
 from actlab.store.folder import Reader, write_whole
 from ui import show
-from ui.tab import Tab
 
 KEPT_SECONDS = 24 * 3600  # for an upload that no run uses
-SHOWN_COLUMNS = 200
+LISTED = 20
 
 
 def holds(dataset: str) -> bool:
@@ -35,19 +34,26 @@ def find(digest: str, name: str) -> Path | None:
     )
 
 
+def listed() -> dict[str, str]:
+    """The latest uploads' labels, by path. Namesakes are told apart by when they came."""
+    found = {}
+    for path in home.home().glob("uploads/*/[!.]*"):
+        with suppress(OSError):
+            found[path] = path.stat().st_mtime
+    paths = sorted(found, key=found.__getitem__, reverse=True)[:LISTED]
+    names = [path.name for path in paths]
+    when = {
+        path: time.strftime(" (%d %b, %H:%M:%S)", time.localtime(found[path])) for path in paths
+    }
+    return {str(path): path.name + when[path] * (names.count(path.name) > 1) for path in paths}
+
+
 def check_allowed(dataset: str) -> None:
     """The pages train on built-in data and uploads, and never follow a path from elsewhere."""
     if dataset not in data.BUILT_IN and not holds(dataset):
         raise InputError(
             f"dataset: upload {Path(dataset).name} under “Your own data” to use it here."
         )
-
-
-def button(tab: Tab) -> None:
-    if st.button("Your own data", width="stretch"):
-        st.session_state.uploading = True
-    if st.session_state.get("uploading"):
-        _dialog(tab)
 
 
 def open_button(run: Run, experiment: Experiment) -> Experiment | None:
@@ -68,8 +74,7 @@ def open_button(run: Run, experiment: Experiment) -> Experiment | None:
 def _with_its_data(run: Run, experiment: Experiment) -> Experiment | None:
     if experiment.dataset in data.BUILT_IN:
         return experiment
-    name = PureWindowsPath(experiment.dataset).name  # which takes either slash
-    named = (path for path in home.home().glob("uploads/*/*") if path.name == name)
+    named = (p for p in home.home().glob("uploads/*/*") if p.name == experiment.value("dataset"))
     return next(filter(None, (_if_same_data(run, experiment, path) for path in named)), None)
 
 
@@ -82,12 +87,12 @@ def _if_same_data(run: Run, experiment: Experiment, path: Path) -> Experiment | 
 
 @st.dialog("Its data", on_dismiss=lambda: st.session_state.pop("wanted_run", None))
 def _ask_for_data(run: Run, experiment: Experiment) -> None:
-    name = PureWindowsPath(experiment.dataset).name
+    name = experiment.value("dataset")
     st.text(f"This run was trained on {name}. Upload that file to train it here.")
     if files := st.file_uploader(
         "Its data", accept_multiple_files=True, label_visibility="collapsed"
     ):
-        path = _stored(tuple(file.file_id for file in files), files)
+        path = store(files)
         if not (same := _if_same_data(run, experiment, path)):
             show.problem("This is not the data that the run was trained on.")
         if same or st.button("Train on it all the same"):
@@ -95,38 +100,11 @@ def _ask_for_data(run: Run, experiment: Experiment) -> None:
             st.rerun()
 
 
-def _close() -> None:
-    st.session_state.uploading = False
-
-
-@st.dialog("Your own data", width="large", on_dismiss=_close)
-def _dialog(tab: Tab) -> None:
-    files = st.file_uploader(
-        "One CSV, text, Parquet or NPZ file, or the IDX files of an MNIST-style set. "
-        "It stays on this computer.",
-        accept_multiple_files=True,
-    )
-    if not files:
-        return
-    try:
-        path = _stored(tuple(file.file_id for file in files), files)
-        names = data.columns(path)
-        left, right = st.columns(2)
-        target = left.selectbox("Column to predict", names, index=len(names) - 1)
-        task = right.segmented_control("It holds", data.TASKS, default="auto", required=True)
-        preview = data.preview(path, target, task or "auto")
-    except (InputError, OSError) as error:
-        show.problem(error)
-        return
-    show.part("notice", " ".join([tables.reading(preview), *preview.notes]), "note")
-    if st.button("Train on it", type="primary"):
-        changes = {"dataset": path, "target": target, "task": task, "loss": "auto", "events": ()}
-        tab.use(tab.experiment.replace(**changes))
-        _close()
-        st.rerun()
-    for table in (preview.columns.head(SHOWN_COLUMNS), preview.head.iloc[:, :SHOWN_COLUMNS]):
-        cells = table.astype(object).fillna("").astype(str).to_numpy().tolist()
-        show.part("table", tables.Table(list(table.columns), cells))
+def store(files: Sequence[Any]) -> Path:
+    """The file that was added last, with the other IDX files if it is one of those."""
+    together = [file for file in files if IDX_NAME.fullmatch(file.name)]
+    files = together if files[-1] in together else files[-1:]
+    return _stored(tuple(file.file_id for file in files), files)
 
 
 @st.cache_resource(scope="session", max_entries=1, show_spinner="Reading…")

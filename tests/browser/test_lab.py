@@ -175,6 +175,9 @@ def test_own_data_is_previewed_and_trained_on(visit, tmp_path):
     (tmp_path / "mine.csv").write_text("\n".join(["a.b;![x](y);kind", *rows]))
     tab = visit(**SMALL, steps=100)
     tab.button("Your own data").click()
+    (tmp_path / "cat.png").touch()
+    tab.page.locator("input[type=file]").set_input_files(tmp_path / "cat.png")
+    expect(tab.alert).to_contain_text("is an image")
     tab.page.locator("input[type=file]").set_input_files(tmp_path / "mine.csv")
     expect(tab.page.get_by_text("Read 120 rows of 2 inputs, to predict kind")).to_be_visible()
     expect(tab.page.get_by_role("cell", name="![x](y)").first).to_be_visible()
@@ -184,3 +187,17 @@ def test_own_data_is_previewed_and_trained_on(visit, tmp_path):
     tab.page.reload()
     tab.says("Step 100 of 100")
     assert sorted(tab.run().recording.setup.classes) == ["</script>", "=1+1"]
+
+    tab.choose("Target", "a.b")
+    tab.awaits_link("target", "a.b")
+    tab.button("Your own data").click()
+    tab.choose("Leave out", "kind")
+    tab.page.keyboard.press("Tab")
+    tab.shows("Read 120 rows of 1 input, to predict a.b")
+    tab.button("Train on it").click()
+    tab.awaits_link("columns", '{"kind":"leave_out"}')
+    tab.choose("Data", "wine")
+    tab.awaits_link("dataset", "wine")
+    tab.choose("Data", "mine.csv")
+    tab.awaits_link("columns", '{"kind":"leave_out"}')
+    assert tab.link["target"] == "a.b"

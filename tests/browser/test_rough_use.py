@@ -7,8 +7,8 @@ from playwright.sync_api import expect
 from benchmarks import driver
 
 SMALL = {"dataset": "wine", "depth": 2, "width": 8, "steps": 40}
-STEP = r"""document.querySelector(".al-verdict").innerText
-  .match(/Step ([\d,]+)/)[1].replaceAll(",", "")"""
+STEP = r"""document.querySelector(".al-verdict")?.innerText
+  .match(/Step ([\d,]+)/)?.[1].replaceAll(",", "")"""
 SOCKETS = """window.sockets = [];
 window.WebSocket = class extends WebSocket {
   constructor(...own) { super(...own); sockets.push(this); }

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -129,7 +130,7 @@ def test_a_watched_script_is_followed_until_it_is_killed(visit):
         tab.shows("Following it live.")
         expect(canvas(tab.page, "units")).to_be_visible()
         print(480, file=training.stdin, flush=True)
-        tab.says("Healthy so far")
+        tab.says(re.compile(r"Healthy so far\s+Step [23]\d\d"))
         expect(listing.row("Followed live").get_by_role("cell").nth(5)).not_to_have_text("0")
         training.kill()
     tab.says("Stopped early. Healthy until then")

@@ -38,6 +38,51 @@ def test_other_columns_settle_the_decimal_mark(table, cell, other, value):
     assert preview(table(separator=";", x=[cell], other=[other])).head["x"][0] == value
 
 
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["880,00 €", "1.200,50 €", "3,5- €", "- €"], [880, 1200.5, -3.5, 0]),
+        (
+            ["($152.50)", "$1,200.00", "$ (3.25)", "-$4.50", "$  -  "],
+            [-152.5, 1200, -3.25, -4.5, 0],
+        ),
+        (["3.5-", "2.5", "(7.25)", "1e-3"], [-3.5, 2.5, -7.25, 0.001]),
+        (["'0.5'", "'-1.5'", "'7"], [0.5, -1.5, 7]),
+        (["USD 12.50", "USD -3.25"], [12.5, -3.25]),
+        (["(2.5%)", "3.5%"], [-2.5, 3.5]),
+    ],
+)
+def test_numbers_as_ledgers_write_them(table, cells, values):
+    assert preview(table(separator="\t", x=cells)).head["x"].tolist()[: len(values)] == values
+
+
+def test_any_guess_about_a_column_can_be_overruled(table):
+    path = table(
+        t=range(20), zip=[10, 20, 30], x=[*[1.5] * 19, "broken"], note=["u", "v"], y=["A", "a"]
+    )
+    with pytest.raises(InputError, match="same value on every row"):
+        load(path)
+    chosen = {"t": "number", "zip": "category", "X": "number", "note": "leave out", "y": "category"}
+    data = load(path, columns=chosen, normalize=False)
+    x = np.vstack([data.x_train, data.x_val])
+    assert data.classes == ("A", "a")
+    assert x[x[:, 0].argsort()].tolist() == [[t, *np.eye(3)[t % 3], 1.5] for t in range(20)]
+    assert preview(path, columns={"x": "leave_out", "y": "leave_out"}).target == "note"
+
+
+@pytest.mark.parametrize(
+    ("chosen", "message"),
+    [
+        ({"sise": "number"}, "Did you mean 'size'"),
+        ({"y": "number"}, "only text, such as 'a' on line 2"),
+        ({"size": "text"}, "should be number, category or leave_out"),
+    ],
+)
+def test_a_choice_that_cannot_hold_is_refused(table, chosen, message):
+    with pytest.raises(InputError, match=message):
+        load(table(size=SIZES), columns=chosen)
+
+
 def test_a_late_word_in_a_long_column_is_found(table):
     path = table(rows=6000, x=[*[1.5] * 5998, "broken", 2.5])
     with pytest.raises(InputError, match="on line 6000"):

@@ -49,6 +49,16 @@ SAME = {
     "comment": with_row("# checked, twice\n"),
     "empty rows": with_row("\n,,,\n  \n") + ",,,\n\n",
     "totals": CLEAN + "Total,420,31812,\n",
+    "totals above averages": CLEAN + "Total,420,31812,\nAverage,17.5,1325.5,\n",
+    "a block of statistics": CLEAN + "\nMean,17.5,1325.5,\nStd dev,10,261,\nMax,34,1751,\n",
+    "totals on top": HEADER + "Total,420,31812,\n" + BODY,
+    "Windows-1252": CLEAN.replace("size", "size °C").encode("cp1252"),
+    "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
+    "a shuffled index": "," + HEADER + "".join(f"{n * 7 % 24},{row}" for n, row in enumerate(ROWS)),
+    "an index that repeats": "," + HEADER + "".join(f"{n // 2},{r}" for n, r in enumerate(ROWS)),
+    "an index saved twice": ",Unnamed: 0,"
+    + HEADER
+    + "".join(f"{n},{n % 5},{row}" for n, row in enumerate(ROWS)),
     "totals without a label": CLEAN + ",420,31812,\n",
     "wavelengths as names": "place,900.5,901.5,kind\n" + BODY,
     "unit without a space": re.sub(r",(\d+),", r",\1kg,", CLEAN),
@@ -106,8 +116,16 @@ REFUSED = {
     with_row("north,n.d.,n.d.,cat\n", at=0): "'n.d.' on line 2",
     with_row("north,1.5,3 k,cat\n"): "'3 k' on line 7",
     with_row("north,1e300,3,cat\n"): "1e\\+300 on line 7",
-    with_row("Málaga,1.5,3,cat\n").encode("latin-1"): "not UTF-8 text: line 7",
-    CLEAN.encode("utf-16"): "not UTF-8",
+    bytes(range(256)) * 4: "not text in UTF-8, UTF-16 or Windows-1252",
+    "price\n" + "1,5\n22,25\n" * 9: "only one column",
+    "1,05\n22,25\n" * 9: "only one column",
+    "unit price\n" + "1 234,5\n2 000,25\n" * 9: "only one column",
+    "name\n" + "Ada Lovelace\nAlan Turing\n" * 9: "only one column",
+    "Full name\n" + "Ada Lovelace\nAlan Turing\n" * 9: "only one column",
+    "name\n" + "Lovelace, Ada\nTuring, Alan\n" * 9: "only one column",
+    "Start time\n" + "2024-01-31 10:00:00\n2024-02-01 11:30:00\n" * 9: "only one column",
+    "3 May 2024 10:00\n4 May 2024 11:30\n" * 9: "only one column",
+    "weight\n" + "1.5 kg\n2 kg\n" * 9: "only one column",
 }
 
 
@@ -120,6 +138,20 @@ def test_a_refusal_names_the_cause(save, text, message):
 def test_skipped_lines_are_reported(save):
     notes = " ".join(preview(save(f"Animals\n{CLEAN}Total,1,2,\nSource: a survey\n")).notes)
     assert all(text in notes for text in ("'Animals'", "Line 27", "'Source: a survey'"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16"])
+@pytest.mark.parametrize("word", ["é", "Ã", "€ ±", "Größe"])
+def test_labels_keep_their_letters(save, encoding, word):
+    assert word in load(save(("x,y\n" + f"1,{word}\n2,z\n" * 6).encode(encoding))).classes
+
+
+def test_two_columns_of_whole_numbers_are_two_columns(save):
+    assert preview(save("1,5\n22,25\n3,7\n" * 6)).inputs == 1
+
+
+def test_a_last_row_that_is_somebodys_name_stays(save):
+    assert preview(save(CLEAN + "Max,1.5,3,cat\n")).rows == 25
 
 
 def test_names_stay_text_and_become_distinct(save):

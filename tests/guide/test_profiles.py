@@ -57,10 +57,11 @@ def test_the_charts_are_valid(measured):
     relu, amounts = measured["relu"], charts.Amounts({"a": 0.1}, ["#000000"])
     trace = charts.Trace(relu.x, relu.values, relu.flat, "#000000")
     for chart in (charts.CURVE, charts.SLOPE):
-        alt.LayerChart.validate(chart.whole(trace))
+        alt.LayerChart.validate(chart.spec())
     for chart in (charts.COST, charts.PROBABILITIES, charts.SOFTMAX_SLOPES):
-        alt.LayerChart.validate(chart.whole(amounts))
-    assert charts.CURVE.whole(trace)["datasets"]["flat"] == [{"x": -8, "x2": 0}]
+        alt.LayerChart.validate(chart.spec())
+        assert chart.tables(amounts)
+    assert charts.CURVE.tables(trace)["flat"].to_pylist() == [{"x": -8, "x2": 0}]
 
 
 def test_what_the_page_imports_needs_no_torch():

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from actlab.charts.colours import INK, ZERO
+from actlab.charts.colours import HEAT, INK, VIRIDIS, ZERO
 from actlab.metrics import Metric
 from actlab.recording import Frame, Recording
 
@@ -68,11 +68,6 @@ class Chart(Generic[T]):
         with np.errstate(all="ignore"):
             tables = self.data(subject)
         return {name: pa.table({k: _column(v) for k, v in t.items()}) for name, t in tables.items()}
-
-    def whole(self, subject: T) -> dict[str, Any]:
-        """Vega-Lite with the data inside."""
-        datasets = {name: table.to_pylist() for name, table in self.tables(subject).items()}
-        return self.spec() | {"datasets": datasets}
 
 
 def _column(values: Any) -> pa.Array:
@@ -135,7 +130,8 @@ POWER_LABEL = (
     ": '1e' + datum.value"
 )
 # The end of a module's path tells it from its neighbours.
-NAME_LABEL = "truncate(datum.value, 16, 'left')"
+NAME_LENGTH = 16
+NAME_LABEL = f"truncate(datum.value, {NAME_LENGTH}, 'left')"
 
 
 def power_axis(field: str) -> alt.Y:
@@ -197,8 +193,10 @@ def colour_bar(field: str, metric: Metric, length: int) -> alt.Color:
     if metric.decades:
         low, high = metric.ends
         legend.values, legend.labelExpr = list(range(low, high + 1, 2)), POWER_LABEL
-    scheme: Any = "viridis" if metric.decades else "yelloworangered"
-    scale = alt.Scale(domain=list(metric.ends), scheme=scheme, clamp=True, nice=False)
+    stops = list(VIRIDIS if metric.decades else HEAT)
+    scale = alt.Scale(
+        domain=list(metric.ends), range=stops, interpolate="rgb", clamp=True, nice=False
+    )
     return alt.Color(f"{field}:Q", scale=scale, legend=legend)
 
 

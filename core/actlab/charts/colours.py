@@ -1,7 +1,7 @@
 """One colour per state and per verdict. Mid-tones, to read on light and dark pages, and apart in
 lightness as well as hue, to read with any colour vision."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 import altair as alt
 import numpy as np
@@ -12,6 +12,11 @@ ACCENT = "#3d8fd6"
 SPARSE = "#2a9d8f"
 GRADIENT = "#8e6bd1"
 ZERO = "#9aa1ab"  # on a colour scale
+
+# Stops of the continuous scales, from ColorBrewer's YlOrRd and Matplotlib's viridis and plasma.
+HEAT = ("#fff0a9", "#fed976", "#feb24c", "#fd8d3c", "#fc4e2a", "#e31a1c", "#af0225")
+VIRIDIS = ("#440154", "#46327e", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39", "#fde725")
+DEPTH = ("#fcd225", "#f9983e", "#e56b5d", "#c5407e", "#9c179e", "#6a00a8")  # first layer to last
 
 STATE_COLOURS = {
     "active": "#6fb1e8",
@@ -51,6 +56,13 @@ SERIES = (
 
 def scale(colours: Mapping[str, str]) -> alt.Scale:
     return alt.Scale(domain=list(colours), range=list(colours.values()))
+
+
+def blend(stops: Sequence[str], shares: np.ndarray) -> list[str]:
+    """The colours at these shares of the way along a scale."""
+    places, values = np.linspace(0, 1, len(stops)), rgb(stops)
+    mixed = np.array([np.interp(shares, places, channel) for channel in values.T]).T
+    return ["#" + bytes(own).hex() for own in mixed.round().astype("u1")]
 
 
 def rgb(colours: Iterable[str]) -> np.ndarray:

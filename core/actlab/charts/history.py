@@ -78,7 +78,7 @@ def _tooltip(log: bool) -> list[Any]:
     return [alt.Tooltip("name:N", title="layer"), "step:Q", value]
 
 
-def _lines_chart(log: bool) -> Any:
+def _lines_chart(log: bool, layers: int) -> Any:
     y = power_axis("y") if log else share_axis("y")
     legend = alt.Legend(
         title="layer",
@@ -91,7 +91,7 @@ def _lines_chart(log: bool) -> Any:
         symbolType="stroke",
         rowPadding=0,
     )
-    scale = alt.Scale(scheme=alt.SchemeParams("plasma", extent=[0.92, 0.2]))
+    scale = alt.Scale(range=colours.blend(colours.DEPTH, np.linspace(0, 1, layers)))
     lines = on("lines").mark_line(strokeWidth=1.8)
     colour = alt.Color("name:O", sort=None, scale=scale, legend=legend)
     lines = lines.encode(step_axis(), y, colour, tooltip=_tooltip(log))
@@ -108,11 +108,9 @@ def _map_chart(metric: Metric) -> Any:
     }
     # An outline in a cell's own colour closes the seams between cells.
     cells = on("lines").mark_rect(stroke=alt.ExprRef("scale('color', datum.y)"))
-    cells = cells.transform_filter("datum.value > 0").encode(colour_bar("y", metric, 95), **place)
-    nothing = on("lines").mark_rect(stroke=colours.ZERO).transform_filter("datum.value === 0")
-    both = (
-        cells + nothing.transform_calculate(key="'0'").encode(zero_key("key"), **place)
-    ).resolve_scale(fill="independent")
+    cells = cells.encode(colour_bar("y", metric, 95), **place)
+    nothing = on("zeros").mark_rect(stroke=colours.ZERO)
+    both = (cells + nothing.encode(zero_key("key"), **place)).resolve_scale(fill="independent")
     return extent("layers", y=place["y"]) + both + timeline()  # the first gives the order
 
 
@@ -133,17 +131,27 @@ def _by_layer(measure: str, deep: bool, view: View) -> Tables:
     }
     order: Tables = {"layers": {"name": view.names[layers]}}
     axis: Tables = {"range": {"y": [low, high]}} | zeros(values[:, : len(layers) * bool(span)])
-    return timeline_tables(view, values) | {"lines": lines} | (order if deep else axis)
+    return timeline_tables(view, values) | (
+        order | _cells(lines) if deep else {"lines": lines} | axis
+    )
+
+
+def _cells(lines: dict[str, np.ndarray]) -> Tables:
+    value = lines["value"].ravel()
+    some, none = ({k: v.ravel()[own] for k, v in lines.items()} for own in (value > 0, value == 0))
+    return {"lines": some, "zeros": none | {"key": np.full(len(none["y"]), "0")}}
 
 
 def over_time(measure: str, view: View) -> Chart[View]:
-    return _over_time(measure, len(view.numbers) > LINES)
+    return _over_time(measure, min(len(view.numbers), LINES + 1))
 
 
 @cache
-def _over_time(measure: str, deep: bool) -> Chart[View]:
-    metric = METRICS[measure]
-    build = partial(_map_chart, metric) if deep else partial(_lines_chart, bool(metric.decades))
+def _over_time(measure: str, layers: int) -> Chart[View]:
+    metric, deep = METRICS[measure], layers > LINES
+    build = (
+        partial(_map_chart, metric) if deep else partial(_lines_chart, bool(metric.decades), layers)
+    )
     return Chart(QUESTIONS[measure], metric.meaning, build, partial(_by_layer, measure, deep))
 
 

@@ -2,20 +2,24 @@
 
 import functools
 import inspect
+import io
 import os
 import runpy
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from actlab import resources
-from actlab.errors import InputError
+from actlab.errors import InputError, printable
 from actlab.settings.experiment import SETTINGS, Experiment, choices, parse_setting
 from actlab.settings.grid import parse_values, usual
 from actlab.settings.stress import ACTIVATIONS, SEEDS
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 SICK_EXIT, ERROR_EXIT = 1, 2
 
@@ -39,10 +43,12 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def checked(**arguments: Any) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows is not UTF-8
+            sys.stdout.reconfigure(errors="replace")
         try:
             function(**{name: value for name, value in arguments.items() if value is not None})
         except (InputError, OSError) as error:
-            typer.echo(f"Error: {error}", err=True)
+            typer.echo(f"Error: {printable(error)}", err=True)
             raise typer.Exit(ERROR_EXIT) from None
 
     own = list(inspect.signature(function).parameters.values())
@@ -78,6 +84,23 @@ def _experiment(file: Path | None, settings: dict[str, Any]) -> Experiment:
     return (Experiment.load(file) if file else Experiment()).replace(**parsed)
 
 
+def _keep(table: "pd.DataFrame", paths: list[Path], export: Callable[[Path], Path]) -> list[Path]:
+    """Export a study. With nowhere to go, or if that fails, its table is kept under the home."""
+    from actlab.report.export import table_csv
+    from actlab.store import home
+    from actlab.store.folder import write_whole
+
+    spare = home.home() / "sweeps" / f"{home.new_folder().name}.csv"
+    try:
+        if paths:
+            return list(map(export, paths))
+    except (InputError, OSError) as error:
+        write_whole(spare, table_csv(table))
+        raise InputError(f"{error}. The results are in {spare}") from None
+    write_whole(spare, table_csv(table))
+    return [spare]
+
+
 @app.callback(invoke_without_command=True)
 def dashboard(
     context: typer.Context,
@@ -108,7 +131,7 @@ def train(
     from actlab.studies import fixes
     from actlab.studies import train as training
 
-    paths = [exports.check(path, exports.FORMATS) for path in export or ()]
+    paths = [exports.check(path, exports.FORMATS, [experiment.dataset]) for path in export or ()]
     terminal.show_data(experiment)
     with terminal.progress("Training", experiment.steps) as advance:
         run = training.train(experiment, folder=home.new_folder(), progress=advance)
@@ -134,7 +157,11 @@ def sweep(
     """
     axes = {}
     for name, text in list(settings.items()):
-        values = parse_values(name, text) if isinstance(text, str) and name != "target" else [text]
+        values = (
+            parse_values(name, text)
+            if isinstance(text, str) and name not in ("target", "columns")
+            else [text]
+        )
         if len(values) > 1:
             axes[name] = [_parsed(name, value) for value in values]
             del settings[name]
@@ -145,16 +172,16 @@ def sweep(
     axes = axes or {name: parse_values(name, usual(name)) for name in free}
     from actlab.cli import terminal
     from actlab.report import export as exports
-    from actlab.store import home
     from actlab.studies import sweep as sweeps
 
     formats = {".csv": exports.table_csv}
-    path = export and exports.check(export, formats)
+    datasets = axes.get("dataset", [experiment.dataset])
+    paths = [exports.check(export, formats, datasets)] if export else []
     with terminal.progress("Sweeping", None) as advance:
         table = sweeps.sweep(experiment, scheduler=scheduler, progress=advance, **axes)
+    written = _keep(table, paths, lambda path: exports.write(path, formats, table, datasets))
     terminal.show_sweep(table, list(axes))
-    path = path or home.home() / "sweeps" / f"{home.new_folder().name}.csv"
-    terminal.show_files(None, [exports.write(path, formats, table)])
+    terminal.show_files(None, written)
 
 
 @command
@@ -176,12 +203,13 @@ def stress(
     from actlab.report.stress import FORMATS
     from actlab.studies import sweep as sweeps
 
-    paths = [exports.check(path, FORMATS) for path in export or ()]
+    paths = [exports.check(path, FORMATS, [experiment.dataset]) for path in export or ()]
     terminal.show_data(experiment)
     with terminal.progress("Training", None) as advance:
         found = sweeps.stress(experiment, names, seeds=seeds, scheduler=scheduler, progress=advance)
+    written = _keep(found.table, paths, found.export)
     terminal.show_stress(found)
-    terminal.show_files(None, map(found.export, paths))
+    terminal.show_files(None, written)
 
 
 @command

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -13,6 +13,7 @@ from rich.text import Text
 
 from actlab import data
 from actlab.diagnose import SICK, STATES
+from actlab.errors import printable
 from actlab.metrics import number
 from actlab.report import tables
 from actlab.report.stress import Stress
@@ -38,28 +39,32 @@ def progress(title: str, total: int | None) -> Iterator[Callable[..., None]]:
         yield lambda done, total=total: bar.update(task, completed=done, total=total)
 
 
+def _say(text: str, **options: Any) -> None:
+    console.print(printable(text), **options)
+
+
 def _table(table: tables.Table, *, lines: bool = False) -> None:
-    drawn = Table(
-        *table.headings, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, leading=lines
-    )
-    for column in drawn.columns:
-        column.overflow = "fold"
+    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, leading=lines)
+    for heading in table.headings:
+        drawn.add_column(Text(printable(heading)), overflow="fold")
     for row in table.rows:
-        drawn.add_row(*map(Text, row))
+        drawn.add_row(*(Text(printable(cell)) for cell in row))
     console.print(drawn)
 
 
 def show_data(experiment: Experiment) -> None:
     if experiment.dataset not in data.BUILT_IN:
-        preview = data.preview(experiment.dataset, experiment.target, experiment.task)
-        console.print(tables.reading(preview))
+        preview = data.preview(
+            experiment.dataset, experiment.target, experiment.task, experiment.columns
+        )
+        _say(tables.reading(preview))
         for note in preview.notes:
-            console.print(f"  {note}", style="dim")
+            _say(f"  {note}", style="dim")
 
 
 def show_run(run: Run, *, advice: bool) -> None:
-    console.print(run.name, style="bold")
-    console.print(tables.progress(run) + " · stopped before its end" * (run.status == "stopped"))
+    _say(run.name, style="bold")
+    _say(tables.progress(run) + " · stopped before its end" * (run.status == "stopped"))
     layers = tables.layers(run)
     hidden = set() if console.width >= 120 else {"Activation", "Dead units", "Output std"}
     kept = [index for index, heading in enumerate(layers.headings) if heading not in hidden]
@@ -67,21 +72,21 @@ def show_run(run: Run, *, advice: bool) -> None:
     _table(tables.Table(headings, rows))
     tone = "red" if run.verdict in SICK else "green" if run.state == "healthy" else "yellow"
     damage = ", but it learns with damage" * (run.state == "damaged")
-    console.print(f"Verdict: {run.verdict}{damage}", style=f"bold {tone}")
-    console.print(f"Learning: {run.learning}")
-    console.print(run.diagnosis.summary, end="\n\n")
+    _say(f"Verdict: {run.verdict}{damage}", style=f"bold {tone}")
+    _say(f"Learning: {run.learning}")
+    _say(run.diagnosis.summary, end="\n\n")
     for finding in run.findings:
         tag = (f"{finding.severity}: ", SEVERITY_STYLES[finding.severity])
-        console.print(Text.assemble(tag, finding.message))
+        console.print(Text.assemble(tag, printable(finding.message)))
         if advice and finding.advice:
-            console.print(f"  Untried advice: {finding.advice}", style="dim")
+            _say(f"  Untried advice: {finding.advice}", style="dim")
 
 
 def show_fixes(run: Run) -> None:
     if run.fixes:
         _table(tables.fixes(run.fixes))
-        console.print(tables.conclusion(run.fixes))
-        console.print(tables.best_code(run.fixes))
+        _say(tables.conclusion(run.fixes))
+        _say(tables.best_code(run.fixes))
 
 
 def show_sweep(table: "pd.DataFrame", axes: list[str]) -> None:
@@ -93,14 +98,14 @@ def show_sweep(table: "pd.DataFrame", axes: list[str]) -> None:
 
 
 def show_stress(stress: Stress) -> None:
-    console.print(stress.title, style="bold")
+    _say(stress.title, style="bold")
     _table(stress.text_table(), lines=True)
-    console.print(repr(stress), end="\n\n")
-    console.print(stress.method, style="dim")
+    _say(repr(stress), end="\n\n")
+    _say(stress.method, style="dim")
 
 
 def show_files(folder: Path | None, exports: Iterable[Path]) -> None:
     if folder:
-        console.print(f"\nKept in {folder}", soft_wrap=True)
+        _say(f"\nKept in {folder}", soft_wrap=True)
     for path in exports:
-        console.print(f"Wrote {path}", soft_wrap=True)
+        _say(f"Wrote {path}", soft_wrap=True)

@@ -3,7 +3,7 @@
 import math
 import re
 import zipfile
-from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
@@ -19,40 +19,38 @@ PART = re.compile(r"(?i)^(train|test|valid|val|t10k)[-_]|[-_](train|test|valid|v
 TARGET = re.compile(r"(?i)y|labels?|targets?")
 
 
-def read_parquet(path: Path) -> Table:
+def read_parquet(source: IO[bytes], name: str) -> Table:
     from pyarrow import parquet
 
-    with parquet.ParquetFile(path) as file:
-        about = file.metadata
-        groups = map(about.row_group, range(about.num_row_groups))
-        check_bytes(sum(group.total_byte_size for group in groups), path.name)
-        check_cells(about.num_rows, about.num_columns - 1, path.name)
-        table = file.read()
-    columns = [
-        _from_arrow(name, values)
-        for name, values in zip(column_names(table.column_names), table.columns, strict=True)
-        if not name.startswith("__index_level_")
-    ]
-    notes = ["The index that pandas saved is left out."] * (len(columns) < table.num_columns)
-    return Table(path.name, columns, notes)
+    file = parquet.ParquetFile(source)
+    about = file.metadata
+    groups = map(about.row_group, range(about.num_row_groups))
+    check_bytes(sum(group.total_byte_size for group in groups), name)
+    check_cells(about.num_rows, about.num_columns - 1, name)
+    table = file.read()
+    index = (table.schema.pandas_metadata or {}).get("index_columns", ())
+    unnamed = [title for title in table.column_names if title.startswith("__index_level_")]
+    table = table.drop_columns(unnamed)
+    columns = list(map(_from_arrow, column_names(table.column_names), table.columns))
+    for column, title in zip(columns, table.column_names, strict=True):
+        column.index = title in index
+    notes = ["The index that pandas saved is left out."] * bool(unnamed)
+    return Table(name, sorted(columns, key=lambda column: not column.index), notes)
 
 
-def read_npz(path: Path) -> Table:
-    with zipfile.ZipFile(path) as archive:
-        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-        check_bytes(sum(member.file_size for member in members), path.name)
-        arrays = {}
-        for member in members:
-            key = member.filename.removesuffix(".npy")
-            with archive.open(member) as stream:
-                try:
-                    arrays[key] = np.lib.format.read_array(stream, allow_pickle=False)
-                except (ValueError, MemoryError) as error:
-                    raise InputError(
-                        f"'{key}' in {path.name} is damaged, or holds pickled Python objects, "
-                        "which are never loaded. Save arrays of numbers or strings."
-                    ) from error
-    return from_arrays(arrays, path.name)
+def read_npz(archive: zipfile.ZipFile, name: str) -> Table:
+    arrays = {}
+    for member in (member for member in archive.namelist() if member.endswith(".npy")):
+        key = member.removesuffix(".npy")
+        with archive.open(member) as stream:
+            try:
+                arrays[key] = np.lib.format.read_array(stream, allow_pickle=False)
+            except (ValueError, MemoryError) as error:
+                raise InputError(
+                    f"'{key}' in {name} is damaged, or holds pickled Python objects, "
+                    "which are never loaded. Save arrays of numbers or strings."
+                ) from error
+    return from_arrays(arrays, name)
 
 
 def idx_array(raw: bytes, name: str) -> np.ndarray:

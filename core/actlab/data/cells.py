@@ -20,7 +20,7 @@ MISSING = (
 )
 # Missing among numbers only: elsewhere "None" and "-" are good labels.
 GAP = r"(?i)^(none|null|nan|n\.?/?a\.?|missing|unknown|[-+]?inf(inity)?|[-–—.]+|#[a-z/0]+[!?]?)$"
-CURRENCY = "[$€£¥₹]"
+CURRENCY = r"(?:[A-Z]{0,2}\$|[€£¥₹₩₽]|USD|EUR|GBP|CHF|JPY|INR)"
 GROUPING = "[ '’]"  # between thousands, whichever the decimal mark
 
 
@@ -43,7 +43,7 @@ class Notation:
 
 
 def is_number(cell: str) -> bool:
-    return bool(_point.match(cell) or _comma.match(cell))
+    return bool(_point.match(cell := cell.strip("'")) or _comma.match(cell))
 
 
 def is_word(cell: str) -> bool:
@@ -64,7 +64,17 @@ DATE_FORMS = (
     *("%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"),  # used where only one of a pair fits
 )
 AMOUNT = rf"^[-+(<>~]?({CURRENCY} ?)?-?[.,]?\d"  # how one starts
-UNIT = rf"{CURRENCY} ?| ?(?:%|[\pL°][\pL°/]{{0,4}})$"
+# As spreadsheets and ledgers write numbers, and what is meant, in this order.
+LEDGER = {
+    r"""^(?:'|=")(.*?)'?$""": r"\1",  # quoted, to keep it as text
+    r"\s+": " ",
+    r"[−–]": "-",
+    rf"^({CURRENCY}) ?-$": r"\10",
+    rf"^- ?({CURRENCY})$": r"0\1",
+    r"^(\D{0,4}?)\( ?([^()]*\d[^()]*?) ?\)(\D{0,4})$": r"-\1\2\3",
+    r"^([^-]*\d) ?-( ?\D{0,3})$": r"-\1\2",
+}
+UNIT = rf" ?{CURRENCY} ?| ?(?:%|[\pL°][\pL°/]{{0,4}})$"
 TRIM = ' \t\r\n\x00"\u200b\ufeff'
 FEW = 12  # so few different values, some of them words, can be a scale such as 1, 2, 3+
 
@@ -78,6 +88,7 @@ class Distinct:
     codes: np.ndarray  # per row, an index into `texts`
     counts: np.ndarray
     place: Place
+    notation: Notation
 
     def first(self, among: np.ndarray) -> str:
         row = int(among[self.codes].argmax())
@@ -94,8 +105,10 @@ def read_cells(name: str, strings: pa.ChunkedArray, place: Place, notation: Nota
     texts = pc.utf8_trim(texts, TRIM)
     texts = pc.if_else(pc.is_in(texts, pa.array(MISSING, texts.type)), None, texts)
     codes = encoded.indices.to_numpy()
-    cells = Distinct(name, texts, codes, np.bincount(codes, minlength=len(texts)), place)
-    return _dates(cells) or _numbers(cells, notation)
+    cells = Distinct(name, texts, codes, np.bincount(codes, minlength=len(texts)), place, notation)
+    column = _dates(cells) or read_numbers(cells)
+    column.cells = cells
+    return column
 
 
 def dates(name: str, times: pa.Array) -> Column:
@@ -152,9 +165,9 @@ def _dates(cells: Distinct) -> Column | None:
     return column
 
 
-def _numbers(cells: Distinct, notation: Notation) -> Column:
+def read_numbers(cells: Distinct, *, words_missing: bool = False) -> Column:
     """The column as numbers if it holds any, and as labels only for a stated reason."""
-    texts, unit = _without_unit(pc.replace_substring(cells.texts, "−", "-"))
+    texts, unit = _without_unit(_signs_in_front(cells.texts))
     point, comma = _matches(texts, POINT), _matches(texts, COMMA)
     number = point | comma
     if not number.any():
@@ -166,10 +179,11 @@ def _numbers(cells: Distinct, notation: Notation) -> Column:
         return column
     gap = _matches(texts, GAP)
     word = texts.is_valid().to_numpy(zero_copy_only=False) & ~number & ~gap
-    if word.any():
+    if word.any() and not words_missing:
         return _mixed(cells, number, word)
+    gap |= word
 
-    mark, doubt, problem = _choose_mark(cells, point, comma, _matches(texts, "[.,]"), notation)
+    mark, doubt, problem = _choose_mark(cells, point, comma, _matches(texts, "[.,]"))
     if problem:
         return Column(cells.name, "number", np.full(len(cells.codes), np.nan), problem=problem)
     texts = pc.if_else(pa.array(number), texts, None)
@@ -186,6 +200,14 @@ def _numbers(cells: Distinct, notation: Notation) -> Column:
     return column
 
 
+def _signs_in_front(texts: pa.Array) -> pa.Array:
+    odd = _matches(texts, r"^['=]|\s\s|[−–(]|[^e].*-\D*$|^- ?\D")
+    respelt = texts.filter(odd)
+    for pattern, meaning in LEDGER.items():
+        respelt = pc.replace_substring_regex(respelt, pattern, meaning)
+    return pc.replace_with_mask(texts, odd, respelt)
+
+
 def _without_unit(texts: pa.Array) -> tuple[pa.Array, str]:
     """Drops a currency sign, % or short unit, if all the numbers have the same one."""
     amounts = _matches(texts, AMOUNT)
@@ -197,7 +219,7 @@ def _without_unit(texts: pa.Array) -> tuple[pa.Array, str]:
 
 
 def _choose_mark(
-    cells: Distinct, point: np.ndarray, comma: np.ndarray, marked: np.ndarray, notation: Notation
+    cells: Distinct, point: np.ndarray, comma: np.ndarray, marked: np.ndarray
 ) -> tuple[str, str, str]:
     """The decimal mark, a note if the column did not settle it, and a problem if nothing did."""
     only_point, only_comma, either = point & ~comma, comma & ~point, point & comma & marked
@@ -209,7 +231,7 @@ def _choose_mark(
         return "", "", problem
     if only_point.any() or only_comma.any() or not either.any():
         return "," if only_comma.any() else ".", "", ""
-    example = cells.first(either)
+    example, notation = cells.first(either), cells.notation
     usual = not notation.semicolons and not _matches(cells.texts, ",").any()
     if mark := notation.mark or ("." if usual else ""):
         note = (

@@ -2,6 +2,7 @@
 
 import re
 
+import charset_normalizer
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,12 +16,28 @@ from actlab.errors import InputError
 
 CONTENT = re.compile(rb"\S")
 PADDING = " \t\xa0\x00\x1a,;|"
-TOTAL = re.compile(r"(?i)((grand )?totals?|sum|summe|gesamt|average|mean):?")
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt)( \(.*\))?:?")
+AVERAGE = re.compile(r"(?i)(average|avg\.?|mean|mittelwert|durchschnitt):?")
+# Beside one of those. Alone, "Max" is somebody's name.
+STATISTIC = re.compile(
+    r"(?i)(median|min(imum)?|max(imum)?|count|n|sd|st(an)?d\w*\.? ?(dev\w*\.?)?):?"
+)
 
 
-def read_delimited(raw: bytes, name: str) -> Table:
-    _require_utf8(raw, name)
-    layout = find_layout(raw, name)
+def as_utf8(raw: bytes, name: str) -> bytes:
+    """Of the encodings that can decode it, the first. Left to choose among all that it knows, the
+    library takes a short file for Big5; left to rank these, it can take UTF-8 for Windows-1252."""
+    found = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=np.inf)
+    best = min(found, key=lambda match: ENCODINGS.index(match.encoding), default=None)
+    if best is None or "\0" in str(best)[:1000].rstrip("\0"):
+        raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252, or a known format.")
+    return raw if best.encoding == "utf_8" else str(best).encode()
+
+
+def read_delimited(raw: bytes, name: str, separator: str = "") -> Table:
+    """`raw` is UTF-8. The separator is found, unless it is given."""
+    layout = find_layout(raw, name, separator)
     notes = list(layout.notes)
     if not CONTENT.search(raw, layout.offset):
         raise InputError(f"{name} has a header but no rows of data.")
@@ -32,29 +49,18 @@ def read_delimited(raw: bytes, name: str) -> Table:
     cells, lines = _data_rows(cells, lines, notes)
 
     columns = []
-    for title, column_name in zip(layout.header, column_names(layout.header), strict=True):
+    for position, column_name in enumerate(column_names(layout.header)):
         strings = cells.pop(0)  # each column's text is freed as its numbers are made
-        if title or strings.null_count < len(strings):
+        if layout.header[position] or strings.null_count < len(strings):
             columns.append(
                 read_cells(column_name, strings, lambda row: f"line {lines[row]}", layout.notation)
             )
+            columns[-1].index = position < layout.index_columns and columns[-1].kind != "text"
     if _ends_in_sums(columns):
         notes.append(f"Line {lines[-1]} is left out: it holds the sums of the rows above it.")
         for column in columns:
             column.values = column.values[:-1]
     return Table(name, columns, notes, named=any(layout.header))
-
-
-def _require_utf8(raw: bytes, name: str) -> None:
-    try:
-        if not raw.isascii():
-            raw.decode()
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(
-            f"{name} is not UTF-8 text: line {line} has the byte {raw[error.start]:#04x}. "
-            "Save it as 'CSV UTF-8'."
-        ) from None
 
 
 def _parse(
@@ -133,7 +139,7 @@ def _parse(
 def _data_rows(
     cells: list[pa.ChunkedArray], lines: np.ndarray, notes: list[str]
 ) -> tuple[list[pa.ChunkedArray], np.ndarray]:
-    """Without empty rows, and without a last row of totals."""
+    """Without empty rows, and without rows of totals and averages."""
     keep = np.zeros(len(lines), bool)
     for strings in cells:
         keep |= strings.is_valid().to_numpy()
@@ -141,19 +147,36 @@ def _data_rows(
             break
     if empty := np.count_nonzero(~keep):
         notes.append(f"Rows without any value are skipped: {empty:,}.")
-    if keep.any():
-        last = int(np.flatnonzero(keep)[-1])
-        strings = next(strings for strings in cells if strings[last].is_valid)
-        label = strings[last].as_py()
-        if TOTAL.fullmatch(label.strip()) and pc.index(strings, label).as_py() == last:
-            notes.append(f"Line {lines[last]} is left out as a summary: it starts with '{label}'.")
-            keep[last] = False
+    for row, label in _summaries(cells, np.flatnonzero(keep)).items():
+        notes.append(f"Line {lines[row]} is left out as a summary: it starts with '{label}'.")
+        keep[row] = False
     if keep.all():
         return cells, lines
     mask = pa.array(keep)
     for index, strings in enumerate(cells):
         cells[index] = strings.filter(mask)
     return cells, lines[keep]
+
+
+def _summaries(cells: list[pa.ChunkedArray], rows: np.ndarray) -> dict[int, str]:
+    """The rows at the end, and a first one of totals, by a label that no other row has."""
+
+    def label(row: int, *patterns: re.Pattern) -> str:
+        strings = next(strings for strings in cells if strings[row].is_valid)
+        text = strings[row].as_py()
+        named = any(pattern.fullmatch(text.strip()) for pattern in patterns)
+        return text if named and pc.sum(pc.equal(strings, text)).as_py() == 1 else ""
+
+    found = {}
+    for row in rows[::-1]:
+        if not (text := label(row, TOTAL, AVERAGE, STATISTIC)):
+            break
+        found[row] = text
+    if not any(label(row, TOTAL, AVERAGE) for row in found):
+        found = {}
+    return dict(
+        sorted((found | {row: text for row in rows[:1] if (text := label(row, TOTAL))}).items())
+    )
 
 
 def _ends_in_sums(columns: list[Column]) -> bool:

@@ -2,12 +2,12 @@
 
 import re
 from dataclasses import dataclass
-from difflib import get_close_matches
 
 import numpy as np
 
 from actlab.data.limits import MAX_CLASSES, MIN_ROWS, check_cells
-from actlab.data.table import Column, Table, column_names, quoted
+from actlab.data.overrule import LEFT_OUT, find
+from actlab.data.table import Column, Table, quoted
 from actlab.errors import InputError
 
 FEW_CLASSES = 20
@@ -37,6 +37,10 @@ def choose_target(table: Table, name: str | None, task: str) -> Target:
             f"'{column.name}' cannot be the target: {why}. Choose another ({others}){fix}."
         )
 
+    if column.unusable == LEFT_OUT:
+        raise refuse("it is left out")
+    if column.overruled and task == "auto":
+        task = "classes" if column.kind == "text" else "numbers"
     if column.unusable and (column.kind != "text" or task != "classes"):
         raise refuse(column.unusable)
     y = column.values
@@ -90,20 +94,8 @@ def rarely_repeats(different: int, rows: int) -> bool:
 def _find(table: Table, name: str | None) -> Column:
     if len(table.columns) < 2:
         raise InputError(f"{table.name} needs at least two columns with data: inputs and a target.")
-    if not name:
-        return table.columns[-1]
-    by_name = {column.name: column for column in table.columns}
-    tidy = column_names([str(name)])[0]
-    if tidy in by_name:
-        return by_name[tidy]
-    alike = [other for other in by_name if other.casefold() == tidy.casefold()]
-    if len(alike) == 1:
-        return by_name[alike[0]]
-    close = alike or get_close_matches(tidy, by_name, n=1)
-    hint = f" Did you mean '{close[0]}'?" if close else ""
-    raise InputError(
-        f"{table.name} has no column '{name}'.{hint} Its columns are {quoted(by_name, most=20)}."
-    )
+    wanted = [own for own in table.columns if not own.index and own.unusable != LEFT_OUT]
+    return find(table, name) if name else (wanted or table.columns)[-1]
 
 
 def _are_classes(name: str, values: np.ndarray, counts: np.ndarray) -> bool:
@@ -118,7 +110,9 @@ def _are_classes(name: str, values: np.ndarray, counts: np.ndarray) -> bool:
 
 MAX_CATEGORIES = 100  # with an input of their own; rarer ones share one more
 MAX_DIFFERENT = 1000  # text with more values than this is not a category
-ID_NAME = re.compile(r"(?i:(.*[\W_])?(id|uid|uuid)|id[\W_].*|index|unnamed: 0)|.*[a-z](Id|ID)")
+ID_NAME = re.compile(
+    r"(?i:(.*[\W_])?(id|uid|uuid)|id[\W_].*|index|level_0|unnamed: 0(\.\d)?)|.*[a-z](Id|ID)"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,13 +154,15 @@ def choose_inputs(table: Table, target: Target) -> list[Use]:
 def _use(column: Column, rows: np.ndarray, first: bool, named: bool) -> Use:
     if column.unusable:
         return Use(column, 0, column.unusable)
+    if column.index:
+        return Use(column, 0, "it is the index that labels the rows")
     if column.kind == "array":
         return Use(column, column.values.shape[1])
     if column.kind == "text":
         return _categories(column, rows)
     if np.isnan(column.values[rows[0]]) and column.missing()[rows].all():
         return Use(column, 0, "it is empty")
-    if column.kind == "number" and _is_identifier(column, first, named):
+    if column.kind == "number" and not column.overruled and _is_identifier(column, first, named):
         return Use(column, 0, "it looks like an identifier")
     return Use(column, 1)
 
@@ -176,7 +172,8 @@ def _categories(column: Column, rows: np.ndarray) -> Use:
     different = int(np.count_nonzero(counts))
     if not different:
         return Use(column, 0, "it is empty")
-    if different > MAX_DIFFERENT or rarely_repeats(different, counts.sum()):
+    free = different > MAX_DIFFERENT or rarely_repeats(different, counts.sum())
+    if free and not column.overruled:
         why = f"it looks like free text or an identifier ({different:,} different values)"
         return Use(column, 0, why)
     commonest = np.argsort(-counts, kind="stable")[: min(different, MAX_CATEGORIES)]
@@ -190,6 +187,8 @@ def _is_identifier(column: Column, first: bool, named: bool) -> bool:
     values = column.values[~column.missing()].astype(np.float64)
     if (values != np.rint(values)).any():
         return False
+    if column.name.lower().startswith("unnamed: 0"):  # an index that pandas read and saved again
+        return True
     if values[0] in (0, 1) and len(values) > 2 and (np.diff(values) == 1).all():
         return True
     if called_so:

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,6 +18,9 @@ SPACES = " "
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", SPACES: "spaces"}
 LINE = re.compile(rb"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 FIELD = re.compile(rb'"(?:[^"]|"")*"|\S+')
+_DAY = r"(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}|\d\d? [A-Za-z]{3,9},? \d{4}|[A-Za-z]{3,9} \d\d?, ?\d{4})"
+DATE_ALONE = re.compile(rf"([A-Za-z]{{3,9}}, )?{_DAY}(,? \d\d?:\d\d[\d:.,+-]*( [A-Z]{{2,4}})?)?")
+NARROW = 3  # fields that one value can be split into
 EDGE = 50  # of a wide table, this many columns at each end are examined
 
 
@@ -39,30 +43,39 @@ class Layout:
     notation: Notation
     notes: list[str]
 
+    @property
+    def index_columns(self) -> int:
+        """Those before the first that has a name, as pandas and R write the labels of rows."""
+        return next((position for position, name in enumerate(self.header) if name), 0)
+
 
 def tabbed(line: bytes) -> bytes:
     """A line whose fields are separated by runs of spaces, with one tab between them instead."""
     return b"\t".join(FIELD.findall(line) if b'"' in line else line.split()) + b"\n"
 
 
-def find_layout(raw: bytes, name: str) -> Layout:
+def find_layout(raw: bytes, name: str, known_separator: str = "") -> Layout:
     first_lines = _first_lines(raw)
     lines = [line.decode("utf-8-sig") for line in first_lines]
-    separator, rows = _separate(lines, name)
+    separator, rows = _separate(lines, name, [known_separator] if known_separator else SEPARATORS)
     width = _width(rows)[0]
     body = [row for row in rows if len(row.cells) == width]
     header, start = _find_header(body)
     if not header:
         header = _uneven_header([row for row in rows if row.first < start], body)
-    notes = [f"Fields are separated by {SEPARATORS[separator]}."]
+    above = [row for row in rows if row.first < start and not (header and row[0] == header[0])]
+    titled = not header and bool(above) and (len(above[-1].cells), above[-1].stop) == (1, start)
+    data = [row for row in body if row.first >= start]
+    if _is_one_column([lines[row.first].strip() for row in data], data, separator, titled):
+        raise _one_column(name)
+    notes = [f"Fields are separated by {SEPARATORS[separator]}."] * (not known_separator)
     if not header:
         notes.append(f"There is no header, so the columns are named column_1 to column_{width}.")
     elif any(map(is_number, _edges(header.cells))):
         notes.append(f"Line {header.first + 1} is taken as the header, although it holds numbers.")
-    above = [row for row in rows if row.first < start and not (header and row[0] == header[0])]
     if skipped := [lines[row.first].strip() for row in above]:
         notes.append(f"Skipped above the data: {quoted(skipped)}.")
-    mark = decimal_mark(cell for row in body if row.first >= start for cell in _edges(row.cells))
+    mark = decimal_mark(cell for row in data for cell in _edges(row.cells))
     if mark == ",":
         notes.append("The decimal mark is a comma.")
     names = [header.cells[0].removeprefix("# "), *header.cells[1:]] if header else [""] * width
@@ -100,25 +113,48 @@ def _width(rows: list[Row]) -> tuple[int, int]:
     return max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
 
 
-def _separate(lines: list[str], name: str) -> tuple[str, list[Row]]:
+def _separate(lines: list[str], name: str, marks: Collection[str]) -> tuple[str, list[Row]]:
     """The separator on which most rows agree. Spaces are common in text, so they come last."""
     sample = "".join(lines)
     if not sample.strip("\r\n" + "".join(SEPARATORS)):
         raise InputError(f"{name} is empty.")
     if sample.lstrip().startswith(("{", "[{", "[\n", "<?xml", "<!DOCTYPE", "<html")):
         raise InputError(f"{name} holds JSON or markup, not a table. Save it as CSV.")
-    splits = {mark: _split(lines, mark) if mark in sample else [] for mark in SEPARATORS}
+    splits = {
+        mark: _split(lines, mark) if mark in sample and mark in marks else [] for mark in SEPARATORS
+    }
     agree = {mark: _width(rows)[1] for mark, rows in splits.items()}
     best = max((mark for mark in SEPARATORS if mark != SPACES), key=agree.__getitem__)
     weak = 2 * agree[best] <= len(splits[best])
     if agree[SPACES] >= agree[best] and (weak or _words(splits[SPACES]) < _words(splits[best])):
         best = SPACES
     if not agree[best] or 4 * agree[best] < len(splits[best]):
-        raise InputError(
-            f"{name} has only one column. It needs inputs and a target, separated by commas, "
-            "semicolons, tabs, bars or spaces."
-        )
+        raise _one_column(name)
     return best, splits[best]
+
+
+def _one_column(name: str) -> InputError:
+    return InputError(
+        f"{name} has only one column. It needs inputs and a target, separated by commas, "
+        "semicolons, tabs, bars or spaces."
+    )
+
+
+def _is_one_column(lines: list[str], rows: list[Row], separator: str, titled: bool) -> bool:
+    """Whether a comma or a space belongs to the values, as in 1,5 or Ada Lovelace or 3 May 10:00.
+    `titled` says that a header of one field stands right above them."""
+    if not rows or separator not in (",", SPACES):
+        return False
+    if all(map(DATE_ALONE.fullmatch, lines)):
+        return True
+    if len(rows[0].cells) > NARROW:
+        return False
+    if all(map(is_number, lines)):  # and no whole number begins with a zero
+        return titled or any(re.fullmatch(r"0\d+", row.cells[-1]) for row in rows)
+    words = [all(map(is_word, cells)) for cells in zip(*(row.cells for row in rows), strict=True)]
+    if separator == SPACES:
+        return all(words) or (titled and any(words))
+    return titled and all(words)
 
 
 def _words(rows: list[Row]) -> float:

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +31,9 @@ class Column:
     notes: list[str] = field(default_factory=list)
     unusable: str = ""  # why it is left out
     problem: str = ""  # why the file must be corrected; raised on use, so names can be listed
+    index: bool = False  # whether it only labels the rows, as the index that pandas saves
+    overruled: bool = False  # whether the user has said what it is
+    cells: Any = None  # a `cells.Distinct`: the text that was read, unless it was plain numbers
 
     def missing(self) -> np.ndarray:
         return self.values < 0 if self.kind == "text" else np.isnan(self.values)
@@ -52,6 +55,9 @@ class Table:
     @property
     def nbytes(self) -> int:
         labels = sum(column.labels.nbytes for column in self.columns if column.labels is not None)
+        labels += sum(
+            own.cells.texts.nbytes + own.cells.codes.nbytes for own in self.columns if own.cells
+        )
         return labels + sum(column.values.nbytes for column in self.columns)
 
 

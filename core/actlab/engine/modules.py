@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from actlab.engine.spec import PopulationSpec
 from actlab.errors import InputError
 from actlab.measure.curve import derive, slope
+from actlab.private_torch import no_function_modes
 from actlab.recording import Curve
 from actlab.settings import formula
 from actlab.settings.activations import ACTIVATIONS
@@ -87,7 +88,8 @@ def activation_module(activation: str, leak: float = 0.01) -> nn.Module:
 @lru_cache(maxsize=256)
 def curve_of(activation: str, leak: float = 0.01) -> Curve:
     try:
-        return derive(activation_module(activation, leak))
+        with no_function_modes():
+            return derive(activation_module(activation, leak))
     except InputError as error:
         raise InputError(f"activation: cannot use {activation!r}, as {error}") from None
 
@@ -121,7 +123,7 @@ def trained_network(
         spec = PopulationSpec.given(experiment, weights["0.0.weight"].shape[1], classes)
         with torch.device("meta"):  # draws no random numbers, and allocates nothing
             network = plain_network(experiment, spec)
-        state = {name: torch.tensor(values) for name, values in weights.items()}
+        state = {name: torch.tensor(values, device="cpu") for name, values in weights.items()}
         network.load_state_dict(state, assign=True)
     except (KeyError, IndexError, RuntimeError):
         raise InputError("this run's weights do not fit its experiment") from None

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-import psutil
 import torch
 from torch import Tensor
 
 from actlab.engine.kernels import padded
 from actlab.errors import InputError
+from actlab.machine import memory_left
 from actlab.settings.experiment import Experiment
 
 EVAL_ROWS = 2048  # a frame rests on at most this many training rows
@@ -120,7 +120,7 @@ class PopulationSpec:
 
     def check_resources(self, members: int = 1) -> None:
         """Refuse what cannot run here, before anything is allocated."""
-        free = psutil.virtual_memory().available
+        free = memory_left()
         if self.device != "cpu":
             if (torch.device(self.device).index or 0) >= torch.cuda.device_count():
                 raise InputError(

@@ -8,7 +8,6 @@ import gc
 import json
 import logging
 import os
-import sys
 import threading
 from concurrent.futures import CancelledError
 from contextlib import closing, suppress
@@ -51,8 +50,12 @@ def _work(job: int, kind: str, arguments: dict[str, Any]) -> None:
 
 def main() -> None:
     os.dup2(2, 1)  # nothing that a library prints may pass for an answer
+    # On Windows, loading a library that looks at stdin hangs while another thread is reading it.
+    orders = os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     gc.freeze()
-    for line in sys.stdin:
+    _answer(ready=True)
+    for line in orders:
         message = json.loads(line)
         job = message["job"]
         if "start" in message:

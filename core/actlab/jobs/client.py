@@ -24,7 +24,7 @@ ENVIRONMENT = {
 }
 AWAY_SECONDS = 120  # as long as Streamlit keeps a disconnected session
 KILLED = (
-    "The training process was killed, which usually means that memory ran out. What it had "
+    "The training process ended abruptly, which usually means that memory ran out. What it had "
     "recorded is kept, and a new process has taken its place."
 )
 
@@ -120,12 +120,12 @@ class Worker:
         return None
 
     def send(self, message: dict[str, Any]) -> None:
-        with self._lock, suppress(BrokenPipeError):  # the listener reports a death
+        with self._lock, suppress(OSError):  # the listener reports a death
             print(json.dumps(message), file=self._running().stdin, flush=True)
 
     def _running(self) -> "subprocess.Popen[str]":
         if self._process is None:
-            # -P keeps the user's working directory off the import path. In a session of its own,
+            # -P keeps the user's working directory off the import path. In a group of its own,
             # Ctrl-C does not reach it: it leaves when this process, and so its stdin, is gone.
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "actlab.jobs"],
@@ -134,27 +134,31 @@ class Worker:
                 text=True,
                 env=os.environ | ENVIRONMENT,
                 start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
             threading.Thread(target=self._listen, args=(self._process,), daemon=True).start()
         return self._process
 
     def _listen(self, process: "subprocess.Popen[str]") -> None:
+        ready = False  # one that ends before it says so would do the same again
         for line in process.stdout or ():
             if not line.endswith("\n"):  # killed in mid-sentence
                 break
             message = json.loads(line)
-            if "update" in message:
+            if "ready" in message:
+                ready = True
+            elif "update" in message:
                 job = self.jobs[message["job"]]
                 job.results = job.results | message["update"]
             else:
                 job = self.jobs.pop(message["job"])
                 job.error, job.live = message["error"], False
-        killed = process.wait() < 0
+        process.wait()
         with self._lock:
             self._process = None
             while self.jobs:
                 _, job = self.jobs.popitem()
-                job.error = KILLED if killed else "The training process failed; see the terminal."
+                job.error = KILLED if ready else "The training process failed; see the terminal."
                 job.live = False
-            if killed:
+            if ready:
                 self._running()

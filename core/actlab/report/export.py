@@ -1,8 +1,9 @@
 """A run as one file: an HTML report, CSV, JSON or a zip."""
 
 import io
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -80,6 +81,7 @@ def as_html(run: RunRecord) -> bytes:
 
 def as_zip(run: RunRecord) -> bytes:
     run = run.snapshot()
+    run.experiment = run.experiment and run.experiment.without_folders()  # of the copy
     files = run.files()
     files |= {
         f"{name}.csv": table_csv(getattr(run, name)) for name in ("history", "layers", "units")
@@ -105,17 +107,28 @@ FORMATS: dict[str, Callable[[RunRecord], bytes]] = {
 }
 
 
-def check(path: str | Path, formats: Mapping[str, Any]) -> Path:
-    """Refuse a path that cannot be written, so that commands can do so before they train."""
+def check(path: str | Path, formats: Mapping[str, Any], datasets: Iterable[str]) -> Path:
+    """Refuse a path that cannot or must not be written. Commands do so before they train."""
     path = Path(path).expanduser()
     if path.suffix.lower() not in formats:
         raise InputError(f"cannot export {path.name}: end its name with {', '.join(formats)}")
-    if not path.parent.is_dir():
-        raise InputError(f"cannot export {path.name}: the folder {path.parent} does not exist")
+    folder = path.resolve().parent
+    if not folder.is_dir():
+        raise InputError(f"cannot export {path.name}: the folder {folder} does not exist")
+    if path.is_dir() or not all(os.access(own, os.W_OK) for own in (path, folder) if own.exists()):
+        raise InputError(f"cannot export {path.name}: it cannot be written there")
+    files = (Path(name).expanduser() for name in datasets if name not in BUILT_IN)
+    if path.exists() and any(own.exists() and own.samefile(path) for own in files):
+        raise InputError(f"cannot export {path.name}: it is the data file, which would be lost")
     return path
 
 
-def write(path: str | Path, formats: Mapping[str, Callable[[T], bytes]], subject: T) -> Path:
-    path = check(path, formats)
+def write(
+    path: str | Path,
+    formats: Mapping[str, Callable[[T], bytes]],
+    subject: T,
+    datasets: Iterable[str],
+) -> Path:
+    path = check(path, formats, datasets)
     write_whole(path, formats[path.suffix.lower()](subject))
     return path

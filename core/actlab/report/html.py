@@ -3,8 +3,6 @@
 Charts are SVG: a report has no script, and loads nothing.
 """
 
-import itertools
-import re
 from collections.abc import Mapping, Sequence
 from functools import cache
 from html import escape
@@ -12,49 +10,19 @@ from importlib.resources import files
 from typing import Any, TypeVar
 
 import jinja2
-from markupsafe import Markup
 
-from actlab.charts import board, colours, comparison, units
+from actlab.charts import board, comparison, units
 from actlab.charts.chart import Chart, View
 from actlab.charts.colours import VERDICT_COLOURS
 from actlab.diagnose import STATES
 from actlab.report import scorecard, tables
+from actlab.report.svg import svg
 from actlab.settings.labels import label
 from actlab.store.record import RunRecord
 
 T = TypeVar("T")
 
 ROW_WIDTH = 1080
-LINE = "#858c9740"
-THEME: dict[str, Any] = {
-    "font": "Helvetica, Arial, sans-serif",
-    "background": "transparent",
-    "view": {"stroke": None},
-    "axis": {
-        "gridColor": LINE,
-        "domainColor": LINE,
-        "tickColor": LINE,
-        "titleFontWeight": 400,
-        "labelColor": colours.INK,
-        "titleColor": colours.INK,
-    },
-    "legend": {"labelColor": colours.INK, "titleColor": colours.INK, "titleFontWeight": 400},
-}
-_serial = itertools.count()
-
-
-def svg(chart: Chart[T], subject: T, width: int) -> Markup:
-    import vl_convert  # the pages use only the templates
-
-    spec: dict[str, Any] = chart.whole(subject) | {
-        "width": width,
-        "autosize": {"type": "fit", "contains": "padding"},
-    }
-    drawn = vl_convert.vegalite_to_svg(
-        spec | {"config": spec["config"] | THEME}, allowed_base_urls=[]
-    )
-    # Ids must differ between the charts of one page.
-    return Markup(re.sub(r'(id="|"url\(#)(?=gradient|clip)', rf"\1c{next(_serial)}-", drawn))
 
 
 def _panels(rows: Sequence[Mapping[str, Chart[T]]], subject: T) -> list[list[dict[str, Any]]]:

@@ -128,7 +128,7 @@ class Stress:
 
     def export(self, path: str | Path) -> Path:
         """Write a .html report, or the table as .csv or .json."""
-        return export.write(path, FORMATS, self)
+        return export.write(path, FORMATS, self, self.grid.datasets)
 
     def _repr_html_(self) -> str:
         from actlab.report import html

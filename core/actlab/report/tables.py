@@ -82,7 +82,7 @@ def differences(experiments: Sequence[Experiment | None]) -> list[str]:
 def reading(preview: Preview) -> str:
     """What was read from a user's file, in a sentence."""
     kind = f"{len(preview.classes):,} classes" if preview.classes else "a number"
-    size = f"{preview.rows:,} rows of {preview.inputs:,} inputs"
+    size = f"{preview.rows:,} rows of {preview.inputs:,} input{'s' * (preview.inputs > 1)}"
     return f"Read {size}, to predict {preview.target} ({kind})."
 
 

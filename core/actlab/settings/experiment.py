@@ -5,7 +5,7 @@ import json
 import re
 import tomllib
 from collections.abc import Collection, Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self, get_args
 
 import tomli_w
@@ -25,6 +25,7 @@ from actlab.settings.fields import (
     MAX_EVENTS,
     MAX_STEPS,
     ActivationNames,
+    ColumnUses,
     Event,
     InitName,
     Number,
@@ -56,6 +57,11 @@ class Experiment(BaseModel):
     )
     task: Literal["auto", "classes", "numbers"] = field(
         "auto", "Task", "Whether your file's target holds classes or numbers."
+    )
+    columns: ColumnUses = field(
+        (),
+        "Columns",
+        "Overrules guesses about your file's columns: t=number,id=leave_out,y=category.",
     )
     normalize: bool = field(
         True, "Standardise", "Give inputs, and numeric targets, mean 0 and deviation 1.",
@@ -204,7 +210,9 @@ class Experiment(BaseModel):
 
     def settings(self) -> dict[str, Any]:
         """Every setting that has a value, as plain numbers, text and lists."""
-        return self.model_dump(mode="json", exclude_none=True)
+        return self.model_dump(
+            mode="json", exclude_none=True, exclude=None if self.columns else {"columns"}
+        )
 
     def with_event(self, event: Event) -> Self:
         """With one more event. It is merged into any other of the same step."""
@@ -261,32 +269,42 @@ class Experiment(BaseModel):
             return self
         return self.replace(dataset=Path(self.dataset).expanduser().absolute())
 
+    def near(self, folder: Path) -> Self:
+        """With its data file's full path, if that file is in this folder."""
+        beside = folder / self.dataset
+        if self.dataset not in BUILT_IN and beside.exists():
+            return self.replace(dataset=beside.absolute())
+        return self
+
     def split(self) -> data.Split:
         """Its training and held-out rows."""
         return data.load(
-            self.dataset, self.target, self.task, normalize=self.normalize, seed=self.seed
+            self.dataset,
+            self.target,
+            self.task,
+            columns=self.columns,
+            normalize=self.normalize,
+            seed=self.seed,
         )
 
     def without_folders(self) -> Self:
         """For links and reports, which others see: a data file keeps only its name."""
-        return self.model_copy(update={"dataset": Path(self.dataset).name})
+        name = PureWindowsPath(self.dataset).name  # which takes either slash
+        shadows = name in BUILT_IN and name != self.dataset
+        return self.model_copy(update={"dataset": "./" * shadows + name})
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.settings())
 
     def save(self, path: str | Path) -> None:
-        Path(path).write_text(self.to_toml(), encoding="utf-8")
+        Path(path).expanduser().write_text(self.to_toml(), encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | Path) -> Self:
         """Read a TOML file. A data file beside it is found from any working directory."""
-        path = Path(path)
+        path = Path(path).expanduser()
         try:
-            experiment = cls(**_read_toml(path))
-            beside = path.parent / experiment.dataset
-            if experiment.dataset not in BUILT_IN and beside.exists():
-                return experiment.replace(dataset=beside.absolute())
-            return experiment
+            return cls(**_read_toml(path)).near(path.parent)
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"{path.name}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -330,11 +348,13 @@ def parse_setting(name: str, text: str) -> Any:
     """One setting from its text. A list is JSON or, for widths and names, has commas."""
     if len(text) > MAX_TEXT:
         raise InputError(f"{name[:40]}: may have {MAX_TEXT:,} characters")
-    if name in ("width", "activation", "events") and text.startswith("["):
+    if name in ("width", "activation", "events", "columns") and text.startswith(("[", "{")):
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
-            raise InputError(f"{name}: {text[:40]!r} is not a JSON list") from None
+            raise InputError(f"{name}: {text[:40]!r} is not JSON") from None
+    if name == "columns":
+        return [part.strip().rpartition("=")[::2] for part in text.split(",") if part.strip()]
     if name in ("width", "activation") and "," in text and "(" not in text:
         return text.split(",")
     return text

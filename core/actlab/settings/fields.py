@@ -12,9 +12,11 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    PlainSerializer,
     Tag,
 )
 
+from actlab import data
 from actlab.settings import activations
 from actlab.settings.initialisers import INITIALISERS
 
@@ -49,6 +51,9 @@ Number = Annotated[float, BeforeValidator(_not_a_flag)]
 Rate = Annotated[Number, Field(ge=0, le=1e6)]
 Width = Annotated[Whole, Field(ge=1, le=MAX_WIDTH)]
 ActivationName = Annotated[str, AfterValidator(activations.check)]
+ColumnUses = Annotated[
+    data.Pairs, BeforeValidator(data.choices), PlainSerializer(lambda own: dict(own))
+]
 InitName = Annotated[str, AfterValidator(_known_init)]
 PathText = Annotated[str, BeforeValidator(_as_text)]
 Widths = Annotated[

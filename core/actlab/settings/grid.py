@@ -101,6 +101,10 @@ class Grid:
         """The settings of `base` that no cell keeps."""
         return [*self.axes, *["init"] * self.own_init]
 
+    @property
+    def datasets(self) -> list[str]:
+        return self.axes.get("dataset", [self.base.dataset])
+
     def __len__(self) -> int:
         return math.prod(map(len, self.axes.values()))
 

@@ -1,6 +1,6 @@
 """The values of settings, as they are shown."""
 
-from pathlib import Path
+from pathlib import PureWindowsPath
 from typing import Any
 
 from actlab.settings import activations
@@ -23,10 +23,12 @@ def label(name: str, value: Any) -> str:
     if name == "activation":
         names = [value] if isinstance(value, str) else value
         return "/".join(map(activations.label, names[:1] if len(set(names)) == 1 else names))
+    if name == "columns":
+        return ", ".join(f"{column}={use}" for column, use in value)
     if name == "events":
         named = [f"{event.label} at step {event.step:,}" for event in value[-EVENTS_NAMED:]]
         earlier = len(value) - len(named)
         return ", ".join([f"{earlier} earlier in mid-run"] * (earlier > 0) + named)
     if name == "init" and value in INITIALISERS:
         return INITIALISERS[value].label
-    return Path(value).name if name == "dataset" else show(value)
+    return PureWindowsPath(value).name if name == "dataset" else show(value)

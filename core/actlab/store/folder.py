@@ -2,8 +2,12 @@
 
 import os
 import secrets
+import shutil
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -11,17 +15,42 @@ from actlab.errors import InputError
 from actlab.recording import Frame
 from actlab.store import format
 
+T = TypeVar("T")
+
+PAUSES = (0.001, 0.004, 0.015, 0.03, 0.05, 0.1, 0.3)  # seconds
 LOCK = "writing.lock"  # the system releases it however the writer ends, kill -9 included
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new; a full disk leaves the old."""
+    """Readers see the old content or the new; a full disk leaves the old. As with a plain write, a
+    link is followed, and a file that is there keeps its mode."""
+    path = path.resolve()
+    if path.exists() and not path.is_file():  # a pipe or a device
+        path.write_bytes(content)
+        return
     partial = path.with_name(f".{secrets.token_hex(4)}.partial")
     try:
+        partial.touch()
+        if path.exists():
+            shutil.copymode(path, partial)
         partial.write_bytes(content)
-        partial.replace(path)
+        patiently(lambda: partial.replace(path))
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_whole(path: Path) -> bytes:
+    return patiently(path.read_bytes)
+
+
+def patiently(action: Callable[[], T]) -> T:
+    """Windows refuses to replace a file while it is being read, and to read one being replaced."""
+    for pause in PAUSES:
+        try:
+            return action()
+        except PermissionError:
+            time.sleep(pause)
+    return action()
 
 
 def has_writer(folder: Path) -> bool:
@@ -68,7 +97,7 @@ class Reader:
         return header, frames
 
     def _read_header(self) -> format.Header:
-        raw = (self.folder / format.HEADER).read_bytes()
+        raw = read_whole(self.folder / format.HEADER)
         if self._known is None or self._known[0] != raw:
             self._known = raw, format.decode_header(raw)
         return self._known[1]
@@ -79,14 +108,17 @@ class Writer:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise InputError(f"{folder} is not empty; a run needs a folder of its own")
+        try:
+            if any(folder.iterdir()):
+                raise FileExistsError
+            (folder / format.FRAMES).touch(exist_ok=False)  # of two that race, only one can
+        except FileExistsError:
+            raise InputError(f"{folder} is not empty; a run needs a folder of its own") from None
         self.folder, self.frames = folder, 0
         self._lock = FileLock(folder / LOCK, thread_local=False)
         self._lock.acquire()
         self._header: format.Header | None = None
         self._end, self._name = 0, ""
-        (folder / format.FRAMES).touch()
 
     def name(self, name: str) -> None:
         """Only a change is written, so that a name given by another process stays."""

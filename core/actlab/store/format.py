@@ -189,7 +189,9 @@ def decode_zip(source: Path | IO[bytes]) -> dict[str, bytes]:
         with zipfile.ZipFile(source) as archive:
             members = [member for member in archive.infolist() if member.filename in known]
             _check_zip(archive.namelist(), members)
-            files = {m.filename: archive.open(m).read(m.file_size) for m in members}
+            _check_directory(archive)
+            # One byte more, since the checksum is checked only on reaching the end.
+            files = {m.filename: archive.open(m).read(m.file_size + 1) for m in members}
     except InputError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
@@ -197,6 +199,17 @@ def decode_zip(source: Path | IO[bytes]) -> dict[str, bytes]:
     if HEADER not in files or FRAMES not in files:
         raise InputError(f"it lacks {HEADER} or {FRAMES}, so it is not a run")
     return files
+
+
+def _check_directory(archive: zipfile.ZipFile) -> None:
+    """A zip's list of files has no checksum, and damage to it would silently drop one."""
+    for member in archive.infolist():
+        archive.open(member).close()  # which compares the name with the file's own header
+    assert archive.fp is not None
+    archive.fp.seek(max(archive.fp.seek(0, io.SEEK_END) - (1 << 17), 0))
+    end = archive.fp.read().rpartition(b"PK\5\6")[2]
+    if int.from_bytes(end[6:8], "little") not in (len(archive.infolist()), 0xFFFF):
+        raise zipfile.BadZipFile("its list of files is damaged")
 
 
 def _check_zip(names: list[str], members: list[zipfile.ZipInfo]) -> None:

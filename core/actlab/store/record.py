@@ -3,17 +3,19 @@
 from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Self
 
 import numpy as np
 
+from actlab.data import BUILT_IN, Split
 from actlab.diagnose import Diagnosis, Finding, diagnose
 from actlab.errors import InputError
 from actlab.recording import STATES, Frame, Recording, Status
 from actlab.settings.experiment import Experiment
 from actlab.store import format, home
-from actlab.store.folder import Reader, Writer, write_whole
+from actlab.store.folder import Reader, Writer, read_whole, write_whole
 from actlab.store.format import Fix
 
 if TYPE_CHECKING:
@@ -54,6 +56,8 @@ class RunRecord:
                 run._open_folder(source.absolute())
             else:
                 run._open_files(format.decode_zip(source))
+                if isinstance(source, Path) and run.experiment:
+                    run.experiment = run.experiment.near(source.parent)
         except (InputError, OSError) as error:
             name, reason = getattr(source, "name", "the run"), getattr(error, "strerror", None)
             raise InputError(f"cannot open {name}: {reason or error}") from None
@@ -138,7 +142,7 @@ class RunRecord:
 
     def _latest_weights(self) -> Weights:
         if self._weights[0] is None and self.folder and (self.folder / format.WEIGHTS).exists():
-            return format.decode_weights((self.folder / format.WEIGHTS).read_bytes())
+            return format.decode_weights(read_whole(self.folder / format.WEIGHTS))
         return self._weights
 
     def model(self) -> "nn.Module":
@@ -151,15 +155,26 @@ class RunRecord:
         """x_train, y_train, x_val, y_val, as the network saw them."""
         from torch import tensor
 
-        split = self._trained().split()
-        if self.data_checksum not in (None, split.checksum):
-            raise InputError(f"{self._trained().dataset} has changed since this run was trained")
+        split, copied = self.split(), partial(tensor, device="cpu")
         return (
-            tensor(split.x_train),
-            tensor(split.y_train),
-            tensor(split.x_val),
-            tensor(split.y_val),
+            copied(split.x_train),
+            copied(split.y_train),
+            copied(split.x_val),
+            copied(split.y_val),
         )
+
+    def split(self) -> Split:
+        """The rows that it was trained on, unless its file no longer holds them."""
+        experiment = self._trained()
+        if experiment.dataset not in BUILT_IN and not Path(experiment.dataset).exists():
+            raise InputError(
+                f"this run was trained on {experiment.dataset}, which is not here. For a zip, put "
+                "the file beside it or in the working directory"
+            )
+        split = experiment.split()
+        if self.data_checksum not in (None, split.checksum):
+            raise InputError(f"{experiment.dataset} has changed since this run was trained")
+        return split
 
     def snapshot(self) -> Self:
         """A copy that does not grow. That of a live run ends at the frame of its weights,
@@ -180,7 +195,7 @@ class RunRecord:
 
     def save(self, folder: str | Path | None = None) -> Path:
         """Keep a copy as it stands, by default under ACTLAB_HOME, where the Runs page lists it."""
-        writer = Writer(Path(folder or home.new_folder()))
+        writer = Writer(Path(folder or home.new_folder()).expanduser())
         try:
             for name, content in self.snapshot().files().items():
                 write_whole(writer.folder / name, content)
@@ -212,7 +227,7 @@ class RunRecord:
 
     def write_to(self, folder: str | Path) -> None:
         """Make this process the writer of an empty folder; `flush` then appends what is new."""
-        self.folder = Path(folder).absolute()
+        self.folder = Path(folder).expanduser().absolute()
         self._writer = Writer(self.folder)
         self.flush()
 
@@ -247,7 +262,7 @@ class RunRecord:
         self.folder, self._reader = folder, Reader(folder)
         self.refresh()
         extras = (folder / name for name in (format.NAME, format.FIXES))
-        self._take_extras({path.name: path.read_bytes() for path in extras if path.exists()})
+        self._take_extras({path.name: read_whole(path) for path in extras if path.exists()})
 
     def _open_files(self, files: dict[str, bytes]) -> None:
         header = format.decode_header(files[format.HEADER])

@@ -34,6 +34,7 @@ def trials(run: Run) -> Generator[list[Fix], None, None]:
             "fixes are tried by training again, which cannot be done for a watched model; "
             "its findings carry advice to try in your own loop"
         )
+    run.split()
     return _trials(run, run.experiment)
 
 
@@ -45,6 +46,7 @@ def _trials(run: Run, experiment: Experiment) -> Generator[list[Fix], None, None
         fresh = [Trial(change) for change in changes if change not in tried]
         with closing(_train(experiment, fresh)) as finishing:
             for finished in finishing:
+                run.split()  # they are fixes for this run only on the data that it had
                 done += finished
                 fixes = ranked(experiment, done)
                 yield fixes

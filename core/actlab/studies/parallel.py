@@ -16,8 +16,10 @@ import loky
 import psutil
 from loky.process_executor import ShutdownExecutorError
 
+from actlab import data
 from actlab.engine.spec import PopulationSpec
 from actlab.errors import InputError
+from actlab.machine import shared_memory_left
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
 from actlab.studies.train import cancelled, check_cancelled, train_together
@@ -28,15 +30,16 @@ IDLE_SECONDS = 120  # after which a helper process leaves
 LOST = (loky.BrokenProcessPool, ShutdownExecutorError)  # a helper was killed, or its pool replaced
 
 T = TypeVar("T")
+Numbered = tuple[int, Experiment]
 Chunk = dict[int, Experiment]  # experiments of one spec, by their position in the whole job
 
 
 def cores() -> int:
-    return max(1, min(loky.cpu_count(), psutil.virtual_memory().available // WORKER_BYTES))
+    return max(1, min(loky.cpu_count(), shared_memory_left() // WORKER_BYTES))
 
 
 def train_many(
-    numbered: Iterable[tuple[int, Experiment]],
+    numbered: Iterable[Numbered],
     summarise: Callable[[Run], Any] | None = None,
     *,
     most: int = ANY,
@@ -47,26 +50,46 @@ def train_many(
 ) -> Generator[dict[int, Any], None, None]:
     """Runs or their summaries by number, as they finish. Closing the iterator cancels the rest.
 
-    Up to `most` train together.
+    Up to `most` train together. All see one version of a data file, or else it is refused.
     """
-    work = partial(_train_chunk, summarise, train)
-    return parallel_map(work, chunks(numbered, most, first), helpers=helpers, scheduler=scheduler)
+    work = partial(_train_chunk, summarise, train, versions := dict[str, str]())
+    return parallel_map(
+        work,
+        chunks(_pinning(numbered, versions), most, first),
+        helpers=helpers,
+        scheduler=scheduler,
+    )
 
 
-def _train_chunk(summarise: Callable[[Run], Any] | None, train: Any, chunk: Chunk) -> Any:
+def _pinning(numbered: Iterable[Numbered], versions: dict[str, str]) -> Iterator[Numbered]:
+    """Notes what each data file holds when it is first met."""
+    for index, experiment in numbered:
+        if (located := experiment.located()).dataset not in versions:
+            versions[located.dataset] = data.version(located.dataset)
+        yield index, located
+
+
+def _train_chunk(
+    summarise: Callable[[Run], Any] | None, train: Any, versions: dict[str, str], chunk: Chunk
+) -> Any:
+    def check_data() -> None:
+        for name in {experiment.dataset for experiment in chunk.values()}:
+            if data.version(name) != versions[name]:
+                raise InputError(f"{name} has changed since this study began. Start it again.")
+
+    check_data()
     runs = train(list(chunk.values()))
+    check_data()
     return dict(zip(chunk, map(summarise, runs) if summarise else runs, strict=True))
 
 
-def chunks(
-    numbered: Iterable[tuple[int, Experiment]], most: int = ANY, first: int = ANY
-) -> Iterator[Chunk]:
+def chunks(numbered: Iterable[Numbered], most: int = ANY, first: int = ANY) -> Iterator[Chunk]:
     """Populations that fit the cache, of at most `most` members, made as they are needed. A small
     `first` one gives an early result."""
     waiting: dict[PopulationSpec, Chunk] = defaultdict(dict)
     for index, experiment in numbered:
         spec = PopulationSpec.of(experiment)
-        waiting[spec][index] = experiment.located()
+        waiting[spec][index] = experiment
         if len(waiting[spec]) >= min(most, first, spec.members_in_cache):
             first = most
             yield waiting.pop(spec)

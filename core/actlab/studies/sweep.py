@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from actlab.data import BUILT_IN
+from actlab import data
 from actlab.errors import InputError
 from actlab.report.outcomes import outcome, refusal
 from actlab.report.stress import Stress
@@ -129,12 +129,9 @@ def _share(grid: Grid) -> int:
 
 def _checkpoint(grid: Grid) -> Path:
     """Named after everything that decides the results, a data file's contents included."""
-    datasets = grid.axes.get("dataset", [grid.base.dataset])
-    paths = [Path(name).expanduser().absolute() for name in datasets if name not in BUILT_IN]
-    files = [file for path in paths for file in (path, *path.glob("*")) if file.is_file()]
-    stamps = [(file, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    contents = [data.version(name) for name in grid.datasets]
     identity = repr(
-        (version("actlab"), format.VERSION, grid.base, grid.axes, grid.own_init, stamps)
+        (version("actlab"), format.VERSION, grid.base, grid.axes, grid.own_init, contents)
     )
     folder = home.home() / "sweeps"
     folder.mkdir(parents=True, exist_ok=True)

@@ -49,9 +49,11 @@ class Session:
         )
         self.runs = [Run(member.recording, member.experiment) for member in self.training.members]
         self._bare, self._saved_at = bare, -WEIGHTS_EVERY
-        for run, member in zip(self.runs, self.training.members, strict=True):
-            if not bare and member.experiment.dataset not in BUILT_IN:
-                run.data_checksum = member.experiment.split().checksum
+        for run, own, split in zip(
+            self.runs, experiments, self.training.population.splits, strict=True
+        ):
+            if not bare and own.dataset not in BUILT_IN:
+                run.data_checksum = split.checksum
         for run, folder in zip(self.runs, folders, strict=False):
             run.write_to(folder)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from actlab.capture.modules import ModuleIndex
 from actlab.diagnose import STATES
-from actlab.errors import InputError
+from actlab.errors import InputError, printable
 from actlab.private_torch import untraced
 from actlab.recording import Recording, Setup, Status
 from actlab.run import Run
@@ -208,7 +208,7 @@ def _close_all() -> None:
 def _say(text: str) -> None:
     """To stderr, clear of the user's results."""
     with suppress(OSError, ValueError):  # a closed pipe is no reason to end training
-        print(text, file=sys.stderr, flush=True)
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def _summary(run: Run) -> str:
