@@ -30,7 +30,7 @@ def as_utf8(raw: bytes, name: str) -> bytes:
     library takes a short file for Big5; left to rank these, it can take UTF-8 for Windows-1252."""
     found = charset_normalizer.from_bytes(raw, cp_isolation=ENCODINGS, threshold=np.inf)
     best = min(found, key=lambda match: ENCODINGS.index(match.encoding), default=None)
-    if best is None or "\0" in str(best)[:1000].rstrip("\0"):
+    if best is None or str(best)[:1000].rstrip("\0").count("\0") > 10:
         raise InputError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252, or a known format.")
     return raw if best.encoding == "utf_8" else str(best).encode()
 
