@@ -74,6 +74,35 @@ class Transformer(nn.Module):
         return self.head(self.encoder(self.embed(tokens)).mean(1))
 
 
+class Gated(nn.Module):
+    """Residual SwiGLU blocks."""
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        self.gates, self.ups = (
+            nn.ModuleList(nn.Linear(width, 256) for _ in range(3)) for _ in "ab"
+        )
+        self.downs = nn.ModuleList(nn.Linear(256, width) for _ in range(3))
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        for gate, up, down in zip(self.gates, self.ups, self.downs, strict=True):
+            x = x + down(F.silu(gate(x)) * up(x))
+        return self.head(x)
+
+
+class Recurrent(nn.Module):
+    """Classifies sequences by an LSTM's last state."""
+
+    def __init__(self, width: int = 64) -> None:
+        super().__init__()
+        self.lstm, self.fc = nn.LSTM(16, width, batch_first=True), nn.Linear(width, width)
+        self.head = nn.Linear(width, 10)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(F.relu(self.fc(self.lstm(x)[0][:, -1])))
+
+
 @dataclass(frozen=True)
 class Case:
     model: Callable[[], nn.Module]
@@ -82,6 +111,9 @@ class Case:
 
 
 CASES = {
+    "small_mlp": Case(lambda: MLP(64, 192), lambda: torch.randn(64, 64), ("fc1", "fc2", "fc3")),
+    "swiglu": Case(Gated, lambda: torch.randn(64, 64), ("gates.0", "gates.1", "gates.2")),
+    "lstm": Case(Recurrent, lambda: torch.randn(32, 16, 16), ("fc",)),
     "mlp": Case(MLP, lambda: torch.randn(128, 784), ("fc1", "fc2", "fc3")),
     "cnn": Case(CNN, lambda: torch.randn(32, 1, 28, 28), ("bn1", "bn2", "bn3")),
     "transformer": Case(

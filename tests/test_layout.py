@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     "errors", "resources", "machine", "private_torch", "metrics", "recording", "data", "settings",
     "measure", "diagnose", "charts", "engine", "capture", "store", "report", "run", "watching",
-    "fixes", "studies", "guide", "jobs", "cli",
+    "fixes", "studies", "guide", "jobs", "launch", "cli",
 ]  # fmt: skip
 BY_NAME = {"import_module", "__import__", "resolve_name"}
 

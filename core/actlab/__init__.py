@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from actlab.studies.fixes import try_fixes
     from actlab.studies.sweep import compare, stress, sweep
     from actlab.studies.train import train
-    from actlab.watching import watch
+    from actlab.watching import inspect, revive, watch
 
 # Names are imported on first use, so that the pages and `actlab --help` do not wait for torch.
 _HOMES = {
@@ -23,7 +23,9 @@ _HOMES = {
     "InputError": "actlab.errors",
     "Run": "actlab.run",
     "compare": "actlab.studies.sweep",
+    "inspect": "actlab.watching",
     "load": "actlab.run",
+    "revive": "actlab.watching",
     "stress": "actlab.studies.sweep",
     "sweep": "actlab.studies.sweep",
     "train": "actlab.studies.train",
@@ -32,7 +34,7 @@ _HOMES = {
 }
 __all__ = [
     "Event", "Experiment", "Finding", "Fix", "InputError", "Run",
-    "compare", "load", "stress", "sweep", "train", "try_fixes", "watch",
+    "compare", "inspect", "load", "revive", "stress", "sweep", "train", "try_fixes", "watch",
 ]  # fmt: skip
 
 

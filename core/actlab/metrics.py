@@ -67,6 +67,14 @@ BY_LAYER = {
     "signal": Metric("Signal", "How much outputs vary from row to row.", ".3g", (-1, 1), (-6, 4)),
     "pre_mean": Metric("Mean pre-activation", "Mean of the pre-activations."),
 }
+# One value for each attention head.
+BY_HEAD = {
+    "entropy": Metric("Entropy", "Of a query's attention over its keys, in nats."),
+    "relative_entropy": Metric(
+        "Relative entropy", "1 if all keys count alike, 0 if one does.", ".2f"
+    ),
+    "max_logit": Metric("Largest logit", "The largest score that goes into the softmax."),
+}
 # These are taken of the output layer too, as `output_NAME`.
 OF_OUTPUT_LAYER = ("pre_grad_rms", "unit_grad_rms", "grad_norm", "weight_norm", "update_ratio")
 
@@ -119,7 +127,7 @@ DERIVED = {
     "gradient": replace(BY_LAYER["pre_grad_rms"], meaning="Its typical size at the first layer."),
     "gradient_ratio": Metric("First-layer gradient ÷ last", "How much of it gets back.", ".2g"),
 }
-METRICS = BY_LAYER | OVERALL | DERIVED
+METRICS = BY_LAYER | BY_HEAD | OVERALL | DERIVED
 
 
 def check(names: Iterable[str], table: Mapping[str, Metric]) -> None:

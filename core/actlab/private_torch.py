@@ -1,7 +1,9 @@
 """Every use of PyTorch's private API. When a new release breaks something, look here first."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -104,6 +106,14 @@ def calls_reported(module: nn.Module, report: Callable[[tuple, dict], None]) -> 
     finally:
         if module._compiled_call_impl is call:
             del module._compiled_call_impl
+
+
+def hooked_kwargs() -> dict[str, Any]:
+    """Inside a global forward pre-hook, which is not given them: the call's keyword arguments."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals is not vars(modules):
+        frame = frame.f_back
+    return frame.f_locals.get("kwargs", {}) if frame else {}
 
 
 def default_store() -> "torch.distributed.Store":

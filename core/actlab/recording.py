@@ -71,6 +71,16 @@ class Curve(_Record):
         return low, max(*self.values, low + 1e-3)
 
 
+class Wiring(_Record):
+    """Which of a model's parameters belong to a layer's units."""
+
+    fed_by: tuple[str, ...] = ()  # weights; of a gated product, the gate's and then the other's
+    first_rows: tuple[int, ...] = ()  # of each, where several layers share one matrix
+    norm: str = ""  # the gain of a norm between those weights and the activation
+    read_by: tuple[str, ...] = ()
+    tangled: str = ""  # why a unit cannot be matched to rows and columns of those, if it cannot
+
+
 class Layer(_Record):
     """A hidden layer: numbered from 1 by the engine, named by module path when watched."""
 
@@ -82,6 +92,15 @@ class Layer(_Record):
     ends: tuple[
         int, ...
     ] = ()  # the last layers of the paths through it; by default the last of all
+    gate: bool = False  # whether it scales another signal, as in an LSTM
+    wiring: Wiring = Wiring()
+
+
+class Attention(_Record):
+    """An attention layer, named by module path."""
+
+    name: str
+    heads: int
 
 
 class Observation(_Record):
@@ -112,6 +131,7 @@ class Setup(_Record):
     """What stays the same from frame to frame."""
 
     layers: tuple[Layer, ...] = ()
+    attention: tuple[Attention, ...] = ()
     steps: int | None = None  # how many are planned, if that is known
     loss: str = ""  # "cross_entropy", "mse", or the name of another loss
     classes: tuple[str, ...] = ()
@@ -121,6 +141,7 @@ class Setup(_Record):
     plot: Plot | None = None
     optimizer: str = ""  # its name, in lower case
     watched: bool = False
+    inspected: bool = False  # whether it was only measured, and not trained
     pretrained: bool = False  # whether the weights had been trained before the first frame
     objective: Objective = "supervised"
     observations: tuple[Observation, ...] = ()
@@ -136,10 +157,12 @@ class Frame:
     units: dict[str, np.ndarray]  # firing_rate, and state as an index into STATES; layer by layer
     pictures: dict[str, np.ndarray] = field(default_factory=dict)  # not in every frame
     logged: dict[str, float] = field(default_factory=dict)  # the user's own; no rule reads them
+    heads: dict[str, np.ndarray] = field(default_factory=dict)  # of metrics.BY_HEAD, end to end
 
     def __post_init__(self) -> None:
         metrics.check(self.overall, metrics.OVERALL)
         metrics.check(self.layers, metrics.BY_LAYER)
+        metrics.check(self.heads, metrics.BY_HEAD)
 
     def value(self, name: str) -> float:
         """One overall metric."""
@@ -192,9 +215,16 @@ class Recording:
         return self.by_layer(name) @ self.sizes / (self.sizes.sum() or np.nan)
 
     def by_unit(self, name: str) -> np.ndarray:
-        """`firing_rate` or `state` over time: (frames, all units)."""
-        rows = [frame.units[name] for frame in self.frames]
+        """`firing_rate`, `state` or `rows_since_fired` over time: (frames, all units)."""
+        missing = np.full(self.sizes.sum(), np.nan, np.float32)
+        rows = [frame.units.get(name, missing) for frame in self.frames]
         return np.array(rows).reshape(len(rows), self.sizes.sum())
+
+    def by_head(self, name: str) -> np.ndarray:
+        """One measure over time: (frames, all attention heads)."""
+        missing = np.full(sum(own.heads for own in self.setup.attention), np.nan)
+        rows = [frame.heads.get(name, missing) for frame in self.frames]
+        return np.array(rows).reshape(len(rows), len(missing))
 
     def unit_range(self, index: int) -> slice:
         """Where the layer at this position lies among a frame's units."""
@@ -242,16 +272,29 @@ class Recording:
             "firing_rate": self.by_unit("firing_rate").ravel(),
             "state": pd.Index(STATES).take(self.by_unit("state").ravel().astype(np.intp)),
         }
+        if any("rows_since_fired" in frame.units for frame in self.frames):
+            columns["rows_since_fired"] = self.by_unit("rows_since_fired").ravel()
         return self._table(self.sizes, columns)
 
-    def _table(self, rows_per_layer: np.ndarray, columns: dict[str, np.ndarray]) -> "pd.DataFrame":
+    def head_table(self) -> "pd.DataFrame":
+        sizes = np.array([own.heads for own in self.setup.attention], dtype=np.int64)
+        numbers = np.array([head for size in sizes for head in range(size)], dtype=np.int64)
+        columns = {"head": np.tile(numbers, len(self.frames))}
+        columns |= {name: self.by_head(name).ravel() for name in metrics.BY_HEAD}
+        return self._table(sizes, columns, [own.name for own in self.setup.attention])
+
+    def _table(
+        self, rows_per_layer: np.ndarray, columns: dict[str, np.ndarray], names: list | None = None
+    ) -> "pd.DataFrame":
         import pandas as pd
 
         layers = np.repeat(np.arange(len(rows_per_layer)), rows_per_layer)
         return pd.DataFrame(
             {
                 "step": np.repeat(self.steps, len(layers)),
-                "layer": pd.Index(self.names).take(np.tile(layers, len(self.frames))),
+                "layer": pd.Index(self.names if names is None else names).take(
+                    np.tile(layers, len(self.frames))
+                ),
                 **columns,
             }
         )

@@ -9,7 +9,7 @@ import streamlit as st
 from actlab.charts import board, units
 from actlab.charts.chart import View
 from actlab.diagnose import Diagnosis, diagnose
-from actlab.report import tables
+from actlab.report import selection, tables
 from actlab.run import Run
 from ui import browser, show
 
@@ -24,8 +24,8 @@ class Board:
     """Draws a run, and redraws it while `live()`. Its first row suits the run's problem, so when
     that changes the whole page is drawn again."""
 
-    def __init__(self, source: Source, live: Callable[[], object]) -> None:
-        self._source, self._live = source, live
+    def __init__(self, source: Source, live: Callable[[], object], search: str = "") -> None:
+        self._source, self._live, self._search = source, live, search
         self._first = self._leading()
         self._began = (now := live()) and (now, self._first)
 
@@ -43,7 +43,10 @@ class Board:
                 with st.container():
                     under_verdict()
             if self._first and run.recording.setup.layers:
-                view = View(run.recording, index, outlined=True)
+                recording, some = selection.drawn(run, self._search)
+                if some:
+                    st.caption(some)
+                view = View(recording, index, outlined=not recording.setup.inspected)
                 show.row(board.first_row(view, self._first), view)
                 _units(view)
 
@@ -71,7 +74,7 @@ class Board:
 
     def _later_row(self, number: int) -> None:
         if shown := self._source():
-            view = View(shown[0].recording, shown[1])
+            view = View(selection.drawn(shown[0], self._search)[0], shown[1])
             for charts in board.later_rows(view, self._first)[number : number + 1]:
                 show.row(charts, view)
 
@@ -114,6 +117,10 @@ def _units(view: View) -> None:
         layer = min(int(clicked[0]["layer"]), len(view.numbers) - 1)
         unit = min(int(clicked[0]["unit"]), int(view.recording.sizes[layer]) - 1)
         view = replace(view, layer=layer, unit=unit)
+    if view.recording.setup.inspected:  # it has no history
+        with st.container(border=True):
+            show.panel("units", units.UNIT_MAP, view)
+        return
     responds = view.picture("responses") is not None
     columns = st.columns([3, 1.8, 1.2] if responds else [2.01, 1], border=True, gap="xsmall")
     with columns[0]:

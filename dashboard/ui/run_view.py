@@ -4,7 +4,7 @@ import streamlit as st
 from streamlit.delta_generator import DeltaGenerator
 
 from actlab.errors import InputError
-from actlab.report import scorecard, tables
+from actlab.report import scorecard, selection, tables
 from actlab.run import Run
 from ui import board, browser, exports, show, uploads
 from ui.library import Library, folder_of
@@ -25,27 +25,35 @@ def single(library: Library, run_id: str) -> None:
         return
     index = board.scrubbed(run, -1, run_id)
 
-    def live() -> bool:
-        return library.runs([run_id])[run_id] is run and run.status == "running"
+    def live() -> object:
+        going = library.runs([run_id])[run_id] is run and run.status == "running"
+        return going and [selection.is_large(run)]
 
     with toolbar:
         _controls(library, run, run_id)
     shown = tables.settings(run)
     if run.experiment:
         st.text(f"{run.experiment.describe(['target'])}. It predicts {shown['Target']}.")
-    drawn = board.Board(lambda: (run, index) if run.recording.frames else None, live)
+    search = ""
+    if selection.is_large(run):
+        search = st.text_input(
+            "Layers", key=f"layers_{run_id}", placeholder="Search layers by name or activation",
+            live=True, icon=":material/search:", label_visibility="collapsed",
+        )  # fmt: skip
+    drawn = board.Board(lambda: (run, index) if run.recording.frames else None, live, search)
     drawn.first_screen()
     drawn.the_rest()
     with st.container(border=True):
         show.part("title", "layers", "What is in each layer?", "In the last frame.")
-        browser.ticking("layers", lambda: show.part("table", tables.layers(run)), 2.9, live)
+        browser.ticking("layers", lambda: show.part("table", tables.layers(run, search)), 2.9, live)
     if run.fixes:
         with st.container(border=True):
             show.part("title", "fixes", "Which fix works?", tables.conclusion(run.fixes))
             show.part("table", tables.fixes(run.fixes))
-    with st.container(border=True):
-        show.part("title", "settings", "How was it trained?", "")
-        show.part("settings", shown)
+    if shown:
+        with st.container(border=True):
+            show.part("title", "settings", "How was it trained?", "")
+            show.part("settings", shown)
 
 
 def overlay(library: Library, ids: list[str]) -> None:

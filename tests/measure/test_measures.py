@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from actlab import Experiment, train
-from actlab.measure.layer import effective_rank, norm
+from actlab.measure.device import norms
+from actlab.measure.reduce import effective_rank
 from actlab.metrics import BY_LAYER
 from actlab.recording import BINS, REACH
 from benchmarks import plain
@@ -155,7 +156,8 @@ def test_swish_units_on_the_negative_side_are_stuck_and_not_dead():
 
 @pytest.mark.parametrize("size", [1e-25, 1e20])
 def test_sizes_survive_where_float32_squares_do_not(size):
-    assert norm(torch.full((100,), size)) == pytest.approx(10 * size, rel=1e-6, abs=0)
+    found = norms(torch.full((count,), size) for count in (100, 40_000))
+    assert found == pytest.approx([10 * size, 200 * size], rel=1e-5, abs=0)
     assert effective_rank(size * torch.eye(4)) == pytest.approx(4)
     unscaled, scaled = (
         at_start(depth=5, activation="linear", init_scale=scale).act_std.iloc[-1]

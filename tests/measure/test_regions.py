@@ -7,7 +7,8 @@ import torch
 
 from actlab import InputError
 from actlab.engine.modules import curve_of
-from actlab.measure.layer import REGIONS, count_regions
+from actlab.measure.layer import REGIONS
+from actlab.measure.reduce import count_regions
 
 ZERO, OFF = {"zero", "flat", "off"}, {"flat", "off"}
 SATURATED, SLOPED = {"flat", "saturated"}, set()

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import actlab
-from actlab.watching.steps import plan_after
+from actlab.watching.schedule import plan_after
 
 
 def planned(steps, seconds_per_step):

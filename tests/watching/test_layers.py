@@ -102,6 +102,16 @@ def test_activation_modules_are_named_by_path_and_one_on_the_output_is_no_layer(
         (nn.PReLU(), nn.LeakyReLU(0.25)),
         (nn.SiLU(inplace=True), nn.SiLU()),
         (HandWrittenGELU(), nn.GELU("tanh")),
+        (HandWrittenGELU().forward, nn.GELU("tanh")),
+        (lambda x: x * 0.5 * (1 + torch.erf(x / 2**0.5)), nn.GELU()),
+        (lambda x: x * torch.sigmoid(x), nn.SiLU()),
+        (lambda x: x.mul_(torch.sigmoid(x.clone())), nn.SiLU()),
+        (lambda x: x * torch.tanh(F.softplus(x)), nn.Mish()),
+        (lambda x: x * F.relu6(x + 3) / 6, nn.Hardswish()),
+        (lambda x: torch.where(x > 0, x, 0.2 * x), nn.LeakyReLU(0.2)),
+        (lambda x: torch.max(x, torch.zeros_like(x)), nn.ReLU()),
+        (lambda x: x * (x > 0).float(), nn.ReLU()),
+        (lambda x: F.dropout(x * torch.sigmoid(x), 0.0), nn.SiLU()),
     ],
 )
 def test_every_spelling_of_an_activation_measures_the_same(between, reference, watched):
@@ -118,13 +128,9 @@ def test_every_spelling_of_an_activation_measures_the_same(between, reference, w
 @pytest.mark.parametrize(
     ("between", "named"),
     [
-        (lambda: lambda x: torch.where(x > 0, x, 0.0), "after a is written with"),
+        (lambda: lambda x: torch.maximum(x, torch.linspace(0, 1, 16)), "after a is written with"),
         (lambda: torch.jit.script(nn.ReLU()), "inside between"),
-        (lambda: lambda x: x * (1 + torch.erf(x / 2**0.5)), "written with erf"),
-        (lambda: lambda x: x * torch.sigmoid(x), "written with sigmoid"),
-        (lambda: HandWrittenGELU().forward, "written with tanh"),
         (lambda: torch.jit.trace(lambda x: x.relu(), torch.ones(1)), "input of b comes from"),
-        (lambda: nn.GRUCell(16, 16), "gru_cell in between"),
     ],
 )
 def test_what_cannot_be_seen_is_named_and_is_never_healthy(between, named, watched, capsys):
@@ -135,9 +141,9 @@ def test_what_cannot_be_seen_is_named_and_is_never_healthy(between, named, watch
     assert run.verdict == "undetermined"
 
 
-def test_the_tanh_inside_an_inline_gelu_is_not_a_layer(watched):
+def test_an_inline_gelu_is_one_layer_and_is_called_so(watched):
     run = watched(Net(HandWrittenGELU().forward))
-    assert [layer.activation for layer in run.recording.setup.layers] == ["relu"]
+    assert [layer.activation for layer in run.recording.setup.layers] == ["gelu", "relu"]
 
 
 def test_calling_forward_directly_is_seen(watched):
@@ -192,10 +198,11 @@ def test_a_loop_over_the_same_weights_is_one_layer(watched):
     assert watched(Recurrent(None)).recording.names == ["b"]
 
 
-def test_a_filter_keeps_some_layers_and_says_so(watched):
-    run = watched(Net(nn.Tanh()), options={"layers": "betw*"})
+def test_a_filter_gets_a_verdict_on_the_layers_that_it_keeps(watched):
+    run = watched(Net(nn.Tanh()), 60, options={"layers": "betw*"})
     assert run.recording.names == ["between"]
-    assert "`layers=`" in run.recording.setup.unobserved[0]
+    assert (run.recording.setup.unobserved, run.verdict) == ((), "healthy")
+    assert "`layers=`" in watched(Net(nn.Tanh()), options={"layers": "no"}).diagnosis.summary
 
 
 def test_a_flattened_convolution_has_a_unit_for_each_feature(watched):

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import actlab
-from actlab.capture import passes
+from actlab.capture import meter
 from actlab.store.folder import Writer
 
 
@@ -151,7 +151,7 @@ def test_a_fault_is_reported_once_and_training_goes_on(watching, loop, monkeypat
     model, optimizer, watch = watching
     with watch() as run:
         loop(model, optimizer, 6)
-        monkeypatch.setattr(passes, "measure_layers", lambda *args, **kwargs: 1 / 0)
+        monkeypatch.setattr(meter, "reduce_layers", lambda *args, **kwargs: 1 / 0)
         assert loop(model, optimizer, 60)[-1] < 0.3
         assert not nn.modules.module._has_any_global_hook()
     assert capsys.readouterr().err.count("stopped watching at step 6: ZeroDivisionError") == 1

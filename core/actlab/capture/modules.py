@@ -5,34 +5,55 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from actlab.capture import sites
+from actlab.capture.padding import MaskOf
 from actlab.capture.sites import Activation, Site
+from actlab.capture.tensors import tensors_in
+from actlab.errors import InputError
 from actlab.private_torch import COMPILED
 
 FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+WRAP_IT = """. Wrap raw tensors in one, and call that in place of your function:
+
+    class Net(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.w1, self.w2 = torch.nn.Parameter(w1), torch.nn.Parameter(w2)
+
+        def forward(self, x):
+            return torch.relu(x @ self.w1) @ self.w2
+
+Updates by hand, to its parameters(), need no optimizer"""
 
 
 class ModuleIndex:
     """A model's modules and parameters by path, without the wrappers of DDP and `torch.compile`.
 
     `layers` and `axes` are the user's choices, by path: what to measure, and along which axis.
+    `mask` gives the real positions of a batch. With `exact`, nothing may round differently.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        layers: Sequence[str] | None = None,
+        layers: str | Sequence[str] | None = None,
         axes: Mapping[str, int] | None = None,
+        mask: MaskOf | None = None,
+        *,
+        exact: bool = True,
     ) -> None:
+        if not isinstance(model, nn.Module):
+            hint = WRAP_IT * bool(tensors_in(model) or callable(model))
+            raise InputError(f"model: expected a torch.nn.Module, not {type(model).__name__}{hint}")
         while isinstance(model, DistributedDataParallel) or COMPILED in dict(
             model.named_children()
         ):
             (model,) = model.children()
-        self.model = model
-        self._layers, self._axes = layers, axes or {}
+        self.model, self.mask, self._exact = model, mask, exact
+        self._layers, self._axes = [layers] if isinstance(layers, str) else layers, axes or {}
         self._activations: dict[nn.Module, Activation | None] = {}
         self.refresh()
 
@@ -41,6 +62,13 @@ class ModuleIndex:
         self.paths = {module: _tidy(path) for path, module in self.model.named_modules()}
         self.weights = {_tidy(name): tensor for name, tensor in self.model.named_parameters()}
         self.parameters = {id(tensor): name for name, tensor in self.weights.items()}
+        self.sharded = any(hasattr(own, "to_local") for own in self.weights.values())
+
+    def name_of(self, tensor: Tensor) -> str:
+        """That of a parameter. During a pass, FSDP puts whole ones in place of the shards."""
+        if self.sharded and id(tensor) not in self.parameters and isinstance(tensor, nn.Parameter):
+            self.parameters |= {id(own): _tidy(name) for name, own in self.model.named_parameters()}
+        return self.parameters.get(id(tensor), "")
 
     def scripted(self) -> list[str]:
         """A sentence for each outermost TorchScript module."""
@@ -62,7 +90,7 @@ class ModuleIndex:
     def runs_fused(self, module: nn.Module) -> bool:
         """A frozen transformer in eval mode takes a fast path that any hook would switch off,
         and that rounds differently."""
-        if not isinstance(module, FAST_PATHS) or module.training:
+        if not (self._exact and isinstance(module, FAST_PATHS)) or module.training:
             return False
         return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
 
@@ -88,9 +116,15 @@ class ModuleIndex:
         path, _, name = weight.replace(".parametrizations.weight.", ".weight_").rpartition(".")
         return path if path and name.startswith("weight") else weight
 
+    def owner_of(self, weight: str) -> str:
+        """The path of the module around the one that holds these weights."""
+        return self.layer_of(weight).rpartition(".")[0]
+
     def wanted(self, site: Site) -> bool:
-        layers = self._layers
-        return layers is None or any(self._matches(site.module, site.weight, p) for p in layers)
+        return self.wants(site.module, site.weight)
+
+    def wants(self, path: str, weight: str = "") -> bool:
+        return self._layers is None or any(self._matches(path, weight, p) for p in self._layers)
 
     def axis(self, path: str, weight: str, ndim: int) -> int | None:
         """The user's choice of the units' axis, counted from the end."""
@@ -105,11 +139,16 @@ class ModuleIndex:
         """A site takes the path of its activation module. Where that is shared, or there is none,
         it takes the path of the layer that feeds it."""
         uses = Counter(site.module for site in found)
+        parts = Counter(site.weight for site in found if site.first_row >= 0)
         taken: Counter[str] = Counter()
         names = []
         for site in found:
             own = site.dedicated and uses[site.module] == 1
             name = site.module if own else self.layer_of(site.weight) or site.module
+            if site.label:
+                name = ".".join(filter(None, [site.module, site.label]))
+            elif site.first_row >= 0 and parts[site.weight] > 1 and not own:
+                name += f"[{site.first_row}:{site.first_row + site.units}]"
             name = name or site.activation
             taken[name] += 1
             names.append(name if taken[name] == 1 else f"{name}#{taken[name]}")

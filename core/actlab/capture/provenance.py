@@ -1,13 +1,14 @@
 """Follows tensors through a forward pass: which weights made them, and where their units lie."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 from functools import reduce
 from operator import and_, or_
 from typing import NamedTuple
 
 from torch import Tensor
 
-from actlab.capture.sites import Site
+from actlab.capture.sites import Activation, Site
 from actlab.capture.tensors import TensorMap
 
 # Operations by torch's names for them, less leading and trailing underscores.
@@ -17,32 +18,33 @@ LAYERS = frozenset({
     "embedding", "embedding_bag", "multi_head_attention_forward",
 })  # fmt: skip
 CHANNEL_NORMS = frozenset({"batch_norm", "group_norm", "instance_norm"})
+NORMS = CHANNEL_NORMS | {"layer_norm", "rms_norm"}
+DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
 TRANSPOSES = frozenset({"permute", "transpose", "movedim", "moveaxis", "swapaxes", "t", "T", "mT"})
-VIEWS = TRANSPOSES | {
-    "view", "view_as", "reshape", "flatten", "squeeze", "unsqueeze", "getitem", "contiguous",
+SPLITS = frozenset(
+    {"getitem", "chunk", "unsafe_chunk", "split", "tensor_split", "unbind", "narrow"}
+)
+VIEWS = TRANSPOSES | SPLITS | {
+    "view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous",
     "clone", "to", "float",
 }  # fmt: skip
 # After these, a layer's output is still a pre-activation.
-KEEP_PRE_ACTIVATION = CHANNEL_NORMS | VIEWS | {
-    "layer_norm", "rms_norm", "dropout", "dropout1d", "dropout2d", "add", "iadd", "radd", "neg",
-}  # fmt: skip
-# Applied to a pre-activation, these are pieces of an activation that cannot be measured.
+KEEP_PRE_ACTIVATION = NORMS | VIEWS | DROPOUTS | {"add", "iadd", "radd", "neg"}
+# A signal that has been through one of these may be a sparse code, with only some units kept.
+SELECTIONS = frozenset({"topk", "kthvalue", "gt", "ge", "lt", "le", "heaviside"})
+# Applied to a pre-activation, these are pieces of an activation.
 INLINE_PARTS = frozenset({
-    "where", "maximum", "minimum", "max", "min", "gt", "ge", "lt", "le", "heaviside", "clamp",
-    "clip", "pow", "square", "exp", "cos", "atan", "round", "floor",
+    "where", "maximum", "minimum", "max", "min", "clamp", "clip", "pow", "square", "exp", "cos",
+    "atan", "round", "floor",
 })  # fmt: skip
 PRODUCTS = frozenset({"mul", "imul", "rmul", "multiply"})
 JOINS = frozenset({"add", "iadd", "radd", "cat", "concat"})  # where a skip connection ends
 STEPS = frozenset({"gt", "ge", "lt", "le", "heaviside", "round", "floor", "ceil", "long", "int"})
 COMPARISONS = frozenset({
-    "matmul", "mm", "bmm", "einsum", "cosine_similarity", "cdist", "pairwise_distance",
+    "matmul", "mm", "bmm", "baddbmm", "einsum", "cosine_similarity", "cdist", "pairwise_distance",
     "triplet_margin_loss", "triplet_margin_with_distance_loss", "cosine_embedding_loss",
 })  # fmt: skip
 TELLING = COMPARISONS | {"gather", "normalize"}  # they show what kind of objective a loss serves
-FUSED = frozenset({
-    "lstm", "gru", "rnn_tanh", "rnn_relu", "lstm_cell", "gru_cell", "rnn_tanh_cell",
-    "rnn_relu_cell", "glu",
-})  # fmt: skip
 
 
 class Origin(NamedTuple):
@@ -54,10 +56,13 @@ class Origin(NamedTuple):
     units: int = 0
     pre_activation: bool = False  # whether it is still a pre-activation
     sites: frozenset[Site] = frozenset()  # the activations since those weights
-    inline: str = ""  # the operation of INLINE_PARTS since those weights
+    inline: str = ""  # the operation of SELECTIONS or INLINE_PARTS since those weights
     squashed: bool = False  # whether it is still in the range of an activation or a softmax
     ancestors: int = 0  # a bit for the `order` of all the weights that it has been through
     made_by: frozenset[str] = frozenset()  # which of TELLING were applied since those weights
+    first_row: int = -1  # of those weights, if it is only a part of their outputs
+    direct: bool = False  # whether each unit is still just one row of those weights
+    norm: str = ""  # the gain of a norm since those weights
 
     def axis_in(self, tensor: Tensor) -> int:
         """After a reshape, the axis that still has one entry per unit."""
@@ -65,20 +70,31 @@ class Origin(NamedTuple):
         return next((axis for axis in axes if tensor.shape[axis] == self.units), axes[0])
 
 
+@dataclass(eq=False)
+class PreActivation:
+    """An activation's input, taken before it can be overwritten in place."""
+
+    site: Site
+    activation: Activation
+    origin: Origin
+    axis: int
+    values: Tensor
+    node: object  # its place in autograd's graph
+
+
 class Provenance(TensorMap[Origin]):
     """The origin of each tensor of one forward pass."""
 
-    def __init__(self, parameters: Mapping[int, str]) -> None:
+    def __init__(self, name_of: Callable[[Tensor], str]) -> None:
         super().__init__()
-        self._parameters = parameters  # names by id
+        self._name_of = name_of  # a parameter
         self._ancestors = [0]  # by order
-        self.gates: set[Site] = set()  # that are only a piece of a GELU or Swish written inline
         self.sites: dict[Site, Origin] = {}  # of each activation's output
         self.residual: set[Site] = set()  # those that a skip connection goes round
         self.stepped = False  # whether an operation with no slope, one of STEPS, was applied
 
     def origin(self, tensor: Tensor) -> Origin | None:
-        name = self._parameters.get(id(tensor))
+        name = self._name_of(tensor)
         return Origin(name) if name else self.get(tensor)
 
     def is_untracked(self, tensor: Tensor) -> bool:
@@ -121,7 +137,9 @@ class Provenance(TensorMap[Origin]):
         units = output.shape[axis] if output.ndim else 0
         ancestors = _ancestors(filter(None, map(self.get, inputs))) | 1 << order
         self._ancestors.append(ancestors)
-        self[output] = Origin(weight, order, axis, units, pre_activation, ancestors=ancestors)
+        self[output] = Origin(
+            weight, order, axis, units, pre_activation, ancestors=ancestors, direct=pre_activation
+        )
 
     def carry(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Pass origins on through any other operation."""
@@ -144,9 +162,11 @@ class Provenance(TensorMap[Origin]):
         inline = next((origin.inline for origin in signals if origin.inline), "")
         if name == "erf" or (latest.pre_activation and name in INLINE_PARTS):
             inline = inline or name
-        if name in PRODUCTS and (gates := _gates(signals)):
-            self.gates |= gates
-            sites, inline = sites - gates, next(iter(gates)).activation
+        if name in SELECTIONS and signals and not latest.made_by:
+            inline = name
+        direct = latest.direct and len(signals) == 1 and name in VIEWS | NORMS | DROPOUTS
+        gains = (origin.weight for origin, _ in known if not origin.order and name in NORMS)
+        norm = next(gains, latest.norm)
         squashed = name == "softmax" or (latest.squashed and name in VIEWS)
         ancestors, made_by = _ancestors(signals), latest.made_by
         if name not in LAYERS or len(signals) > 1 or "normalize" in made_by:  # not a graph's edges
@@ -168,26 +188,31 @@ class Provenance(TensorMap[Origin]):
             elif output.ndim != source.ndim and not _still_units(latest, output):
                 axis = 1 - output.ndim if output.ndim > 3 else -1
             whole = output.numel() == source.numel()  # a statistic of a layer is no activation
-            self[output] = Origin(
-                latest.weight, latest.order, axis, latest.units,
-                pre_activation, sites, inline * whole, squashed, ancestors, made_by,
+            origin = Origin(
+                latest.weight, latest.order, axis, latest.units, pre_activation, sites,
+                inline * (whole or inline in SELECTIONS), squashed, ancestors, made_by,
+                latest.first_row if pre_activation or not sites else -1, direct, norm,
             )  # fmt: skip
+            self[output] = _part(origin, source, output) if name in SPLITS else origin
 
 
 def _ancestors(origins: Iterable[Origin]) -> int:
     return reduce(or_, (origin.ancestors for origin in origins), 0)
 
 
-def _gates(factors: list[Origin]) -> frozenset[Site]:
-    """The sigmoid or tanh in a product of a layer's whole output with a function of itself."""
-    if len(factors) != 2 or factors[0].order != factors[1].order:
-        return frozenset()
-    bare, gated = sorted(factors, key=lambda origin: len(origin.sites))
-    return frozenset(
-        site
-        for site in gated.sites
-        if not bare.sites and site.activation in ("sigmoid", "tanh") and site.units == bare.units
-    )
+def _part(origin: Origin, whole: Tensor, part: Tensor) -> Origin:
+    """One matrix often feeds several activations, as the gates of an LSTM. Each is told by its place."""
+    if not (
+        origin.pre_activation
+        and -origin.axis <= part.ndim
+        and part.shape[origin.axis] < origin.units
+    ):
+        return origin
+    stride = part.stride(origin.axis) or 1
+    start = (part.storage_offset() - whole.storage_offset()) // stride % origin.units
+    evenly = part.ndim == whole.ndim and stride == whole.stride(origin.axis)
+    first_row, direct = max(origin.first_row, 0) + start, origin.direct and evenly
+    return origin._replace(units=part.shape[origin.axis], first_row=first_row, direct=direct)
 
 
 def _still_units(origin: Origin, reshaped: Tensor) -> bool:

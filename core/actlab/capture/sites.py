@@ -1,6 +1,6 @@
 """Recognises activations, as torch functions or as the user's own modules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,7 +12,7 @@ from torch.nn import functional
 from actlab.capture.hooks import own_graph, state_restored
 from actlab.capture.tensors import tensors_in
 from actlab.measure.curve import Function, derive
-from actlab.recording import Curve
+from actlab.recording import CURVE_X, Curve
 
 # By torch's name for the function, less the underscore of its in-place form.
 FUNCTIONS = frozenset({
@@ -22,6 +22,16 @@ FUNCTIONS = frozenset({
 })  # fmt: skip
 # These have other uses, and count only when applied straight to a layer's output.
 AMBIGUOUS = frozenset({"clamp", "clip", "clamp_min", "abs", "sin", "sign"})
+USUAL: dict[str, Function] = {
+    "relu": functional.relu,
+    "relu²": lambda x: functional.relu(x).square(),
+    "gelu": functional.gelu,
+    "swish": functional.silu,
+    "mish": functional.mish,
+    "hardswish": functional.hardswish,
+}
+
+_expressions: dict[Hashable, tuple[str, Curve] | None] = {}
 
 
 class Site(NamedTuple):
@@ -32,6 +42,8 @@ class Site(NamedTuple):
     weight: str  # the name of the weights that feed it, if that is known
     units: int
     dedicated: bool  # whether the module does nothing else
+    first_row: int = -1  # of those weights, if it takes only a part of their outputs
+    label: str = ""  # of a gate in a fused layer
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,31 @@ def of_function(name: str, func: Callable, args: tuple, kwargs: dict) -> Activat
         return None
     found = _bound("swish" if name == "silu" else name, func, args[1:], tuple(kwargs.items()))
     return None if found.curve.linear and name in AMBIGUOUS else found
+
+
+def of_expression(function: Function, key: Hashable) -> Activation | None:
+    """One that is written as several operations. It takes the name of any usual one that it equals."""
+    if key not in _expressions:
+        if len(_expressions) > 256:
+            _expressions.clear()
+        _expressions[key] = _described(function)
+    found = _expressions[key]
+    return found and Activation(found[0], function, found[1])
+
+
+def _described(function: Function) -> tuple[str, Curve] | None:
+    try:
+        with own_graph():
+            curve = derive(lambda x: function(x).double())
+    except Exception:  # it is not defined everywhere, or wants a certain type
+        return None
+    x, values = torch.from_numpy(CURVE_X), torch.tensor(curve.values)
+    same = (name for name, usual in USUAL.items() if (usual(x) - values).abs().max() < 0.025)
+    return None if curve.linear else (next(same, "inline"), curve)
+
+
+def named(name: str) -> Activation:
+    return _bound(name, getattr(torch, name), (), ())
 
 
 def identity() -> Activation:

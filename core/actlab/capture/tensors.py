@@ -1,6 +1,7 @@
 """Finding, reshaping and labelling the tensors of someone else's model."""
 
 import dataclasses
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
@@ -55,6 +56,18 @@ def subsample(tensor: Tensor, entries: int, least: int = 1) -> Tensor:
 
 
 def as_rows(tensor: Tensor, axis: int) -> Tensor:
-    """(rows, units), in at least single precision. Every position along other axes is a row."""
-    rows = tensor.detach().movedim(axis, -1).reshape(-1, tensor.shape[axis])
-    return rows.float() if rows.element_size() < 4 else rows
+    """(rows, units). Every position along other axes is a row."""
+    return tensor.detach().movedim(axis, -1).reshape(-1, tensor.shape[axis])
+
+
+def as_stack(tensor: Tensor, axis: int) -> Tensor:
+    """(1, outer, units, inner), without a copy if the units lie first or last in memory."""
+    if tensor.movedim(axis, -1).is_contiguous() or not tensor.is_contiguous():
+        return as_rows(tensor, axis)[None, ..., None]
+    return tensor.detach().view(1, math.prod(tensor.shape[:axis]), tensor.shape[axis], -1)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """Dense and detached. Of sharded weights it is this rank's part, which needs no other rank."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor.to_dense()

@@ -11,15 +11,18 @@ from torch import Tensor, nn
 
 from actlab import private_torch
 from actlab.capture import sites
+from actlab.capture.expressions import ELEMENTWISE
+from actlab.capture.finder import Finder, Place, Step
 from actlab.capture.hooks import Hooks
 from actlab.capture.modules import ModuleIndex
-from actlab.capture.passes import Call, Detail, ForwardPass, Guard, PreActivation
-from actlab.capture.provenance import FUSED, LAYERS, Origin
-from actlab.capture.sites import Activation, Site
+from actlab.capture.passes import Call, Detail, ForwardPass, Guard
+from actlab.capture.provenance import PreActivation
 from actlab.capture.tensors import tensors_in
 
 P = TypeVar("P", bound=ForwardPass)
 
+IN_PLACE = frozenset({"setitem", "iadd", "isub", "imul", "itruediv", "ipow"})
+UNSEEN = frozenset({"grad", "shape", "size", "dim", "ndim", "dtype", "device"})  # asked very often
 WAITING = 16  # passes that may still get a gradient
 
 
@@ -36,7 +39,8 @@ class Tracer(Generic[P]):
     def __init__(self, index: ModuleIndex, guard: Guard = _untraced) -> None:
         self.index, self.detail = index, Detail()
         self.passes: deque[P] = deque(maxlen=WAITING)
-        self.distributed = False  # whether the model has been called through DDP
+        self.distributed = False  # whether the model has been called through DDP or FSDP
+        self._finder: Finder | None = None  # of the latest pass
         self._nonlinear = False  # whether any activation has been met
         self._guard = guard
         self._hooks = Hooks(guard(self._enter), guard(self._leave), self._call)
@@ -64,6 +68,8 @@ class Tracer(Generic[P]):
     def close(self) -> None:
         self._hooks.close()
         self.reset()
+        self._guard(self.finish_pass)()
+        self._finder = None
 
     def reset(self) -> None:
         """Forget where the model was: Ctrl-C leaves a module without calling any hook."""
@@ -71,7 +77,7 @@ class Tracer(Generic[P]):
         self._stack, self._others, self._opaque, self._thread = [], [], None, None
 
     def new_pass(self, first: nn.Module) -> P:
-        return cast(P, ForwardPass(first, self.index.parameters, self.detail, self._guard))
+        return cast(P, ForwardPass(first, self.index, self.detail, self._guard))
 
     def wants_pass(self) -> bool:
         return True
@@ -79,7 +85,14 @@ class Tracer(Generic[P]):
     def on_unwanted(self, args: tuple) -> None:
         """The model is called for a pass that does not count."""
 
+    def finish_pass(self) -> None:
+        """Measure what the latest pass has made, and nothing has consumed yet."""
+        if self._finder:
+            self._finder.finish()
+            self._nonlinear |= self._finder.nonlinear
+
     def before_backward(self) -> None:
+        self.finish_pass()
         for waiting in self.passes:
             waiting.on_backward()
 
@@ -104,6 +117,7 @@ class Tracer(Generic[P]):
                 self._skip(module)
             return
         self._stack.append(module)
+        self.distributed |= self.index.sharded
         if len(self._stack) == 1:
             if not self.wants_pass():
                 self.on_unwanted(args)
@@ -111,16 +125,19 @@ class Tracer(Generic[P]):
                 return
             self._begin(module, args)
         current = self.passes[-1]
-        if not self.detail.layers:
+        if not (self.detail.layers and self._finder):
             self._skip(module)
-        elif self.index.runs_fused(module):
+            return
+        current.padding.enter(module, args, len(self._stack) - 1)
+        if self.index.runs_fused(module):
             current.unobserved += self.index.fused_sentence(module)
             self._skip(module)
         elif len(args) == 1 and isinstance(args[0], Tensor) and current.provenance.get(args[0]):
             self._opaque = module, None  # trying a module out calls its children
             found, self._opaque = self.index.activation(module), None
             if found:
-                self._skip(module, self._pre_activation(current, found, args[0], True, copy=True))
+                place = Place(self.index.paths[module], dedicated=True)
+                self._skip(module, self._finder.pre_activation(found, args[0], place, copy=True))
 
     def _skip(self, module: nn.Module, pre: PreActivation | None = None) -> None:
         self._opaque = module, pre
@@ -131,9 +148,11 @@ class Tracer(Generic[P]):
         latest = self.passes[-1] if self.passes else None
         continues = latest and any(latest.provenance.get(tensor) for tensor in tensors_in(args))
         if not latest or (not continues and (latest.ended or module is latest.first)):
+            self.finish_pass()
             if latest:
                 latest.measure_output()
             self.passes.append(self.new_pass(module))
+            self._finder = Finder(self.index, self.passes[-1], self._nonlinear)
         self.passes[-1].on_enter(args)
         self._thread = threading.get_ident()
         self._hooks.trace_functions(True)
@@ -153,149 +172,67 @@ class Tracer(Generic[P]):
         if stack is self._others or not self.passes or skipped:
             return
         current, outputs = self.passes[-1], tensors_in(result)
-        if opaque and opaque[1] and outputs:
-            self._measure(current, opaque[1], outputs[0])
+        if opaque and opaque[1] and outputs and self._finder:
+            self._finder.applied(opaque[1], args[0], outputs[0])
         for output in outputs[:1]:
             if not current.provenance.get(output):  # it was made where nothing is traced
                 weight, given = self.index.weight_of(module), tensors_in(args)
                 current.provenance.start(output, weight, -1, pre_activation=False, inputs=given)
+        if module is self.index.model:
+            self.finish_pass()
+        if self._stack or module is self.index.model:  # a part's mask holds until the next part
+            current.padding.leave(len(self._stack))
         if not self._stack and outputs:
             current.ended = module is self.index.model
             current.on_return(Call("module", module, args, kwargs, result))
 
     def _call(self, func: Callable, args: tuple, kwargs: dict) -> Any:
-        name = getattr(func, "__name__", "").strip("_")
+        spelt = getattr(func, "__name__", "")
+        name = spelt.strip("_")
         if name == "get":  # a property, such as .T or .shape
             name = getattr(getattr(func, "__self__", None), "__name__", "")
-        if name == "grad":  # `zero_grad` and clipping read it of every parameter
+        if name in UNSEEN:
             return func(*args, **kwargs)
         if name == "backward":
             self._guard(self.before_backward)()
             result = func(*args, **kwargs)
             self._guard(self.after_backward)(next(iter(tensors_in((args, kwargs))), None))
             return result
-        pre = None
-        if name in sites.FUNCTIONS or name in sites.AMBIGUOUS:
-            pre = self._before(name, func, args, kwargs)
+        in_place = spelt == f"{name}_" or name in IN_PLACE or bool(kwargs.get("inplace"))
+        step = None
+        if self.detail.layers and (in_place or name in ELEMENTWISE):
+            step = self._before(Call(name, func, args, kwargs, None), in_place)
         result = func(*args, **kwargs)
         made = args[0] if name == "setitem" else result
         if isinstance(made, Tensor | tuple | list) and not isinstance(made, torch.Size):
-            self._after(name, func, args, kwargs, made, pre)
+            self._after(Call(name, func, args, kwargs, made), step)
         return result
 
-    def _before_call(
-        self, name: str, func: Callable, args: tuple, kwargs: dict
-    ) -> PreActivation | None:
-        if not (self.passes and self.detail.layers) or self._elsewhere():
+    def _before_call(self, call: Call, in_place: bool) -> Step | None:
+        if not (self.passes and self._finder) or self._elsewhere():
             return None
-        current = self.passes[-1]
-        if not self._stack and (current.ended or self._others):
+        if not self._stack and (self.passes[-1].ended or self._others):
             return None
-        if not args:
-            args, kwargs = (kwargs["input"],), {k: v for k, v in kwargs.items() if k != "input"}
-        origin = current.provenance.get(args[0])
-        if (
-            not origin
-            or not origin.order
-            or (name in sites.AMBIGUOUS and not origin.pre_activation)
-        ):
-            return None
-        in_place = func.__name__.endswith("_") or bool(kwargs.get("inplace"))
-        found = sites.of_function(name, func, args, kwargs)
-        dedicated = bool(self._stack) and sites.is_plain(self._stack[-1])
-        return (
-            self._pre_activation(current, found, args[0], dedicated, copy=in_place)
-            if found
-            else None
-        )
+        return self._finder.before(call, self._place(), in_place=in_place)
 
-    def _pre_activation(
-        self, current: P, found: Activation, pre: Tensor, dedicated: bool, *, copy: bool
-    ) -> PreActivation | None:
-        if not (pre.ndim and pre.numel() and pre.is_floating_point()):
-            return None
-        origin = current.provenance.get(pre) or Origin()
-        path = self.index.paths[self._stack[-1]] if self._stack else ""
-        axis = self.index.axis(path, origin.weight, pre.ndim) or origin.axis_in(pre)
-        site = Site(path, found.name, origin.weight, pre.shape[axis], dedicated)
-        values = pre.detach().clone() if copy else pre.detach()
-        return PreActivation(site, found, origin, axis, values, pre.grad_fn)
-
-    def _measure(self, current: P, pre: PreActivation, result: Tensor) -> None:
-        site, origin = pre.site, pre.origin
-        if pre.activation is not sites.identity():
-            current.provenance[result] = origin._replace(
-                axis=pre.axis,
-                pre_activation=False,
-                sites=origin.sites | {site},
-                inline="",
-                squashed=True,
-            )
-        current.provenance.sites[site] = origin
-        if not self._stack:  # the caller's own, unless a layer goes on to read it
-            current.final.add(site)
-        if self.index.wanted(site):
-            current.measure(pre, result)
-        else:
-            current.left_out.add(site)
-
-    def _after_call(
-        self,
-        name: str,
-        func: Callable,
-        args: tuple,
-        kwargs: dict,
-        made: Any,
-        pre: PreActivation | None,
-    ) -> None:
-        inputs, outputs = tensors_in((args, kwargs)), tensors_in(made)
+    def _after_call(self, call: Call, step: Step | None) -> None:
+        inputs = tensors_in((call.args, call.kwargs))
         current = self._pass_of(inputs)
-        if not current or not outputs or self._elsewhere():
+        if not current or not (outputs := tensors_in(call.result)) or self._elsewhere():
             return
-        if pre:
-            self._measure(current, pre, made)
-        elif name in LAYERS and (weight := current.provenance.weight_among(inputs)):
-            self._read_by_layer(current, inputs)
-            if (
-                self._stack
-                and current.output_weight
-                and any(map(current.provenance.is_untracked, inputs))
-            ):
-                current.unobserved.append(
-                    f"The input of {self.index.layer_of(weight[0])} comes from code that cannot "
-                    "be followed, such as a TorchScript function."
-                )
-            axis = 1 - weight[1].ndim if name.startswith("conv") else -1
-            current.provenance.start(outputs[0], weight[0], axis, inputs=inputs)
-            current.on_layer(weight[0], outputs[0], axis)
+        if self._finder and current is self.passes[-1]:
+            self._finder.after(call, inputs, outputs, self._place(), step)
         else:
-            current.provenance.carry(name, inputs, outputs)
-            if name in FUSED and self._stack:
-                self._read_by_layer(current, inputs)
-                place = self.index.place(self._stack[-1])
-                current.unobserved.append(f"The activations inside {name} in {place} are fused.")
-        current.on_function(Call(name, func, args, kwargs, made), inside_model=bool(self._stack))
+            current.provenance.carry(call.name, inputs, outputs)
+        current.on_function(call, inside_model=bool(self._stack))
+
+    def _place(self) -> Place:
+        if not self._stack:
+            return Place(None)
+        return Place(self.index.paths[self._stack[-1]], sites.is_plain(self._stack[-1]))
 
     def _pass_of(self, inputs: list[Tensor]) -> P | None:
         if self._stack:
             return self.passes[-1] if self.passes else None
         knowing = (p for p in reversed(self.passes) if any(map(p.provenance.origin, inputs)))
         return next(knowing, None)
-
-    def _read_by_layer(self, current: P, inputs: list[Tensor]) -> None:
-        for tensor in inputs:
-            origin = current.provenance.get(tensor)
-            if not origin or not origin.order:
-                continue
-            current.fed |= origin.sites
-            self._nonlinear |= bool(origin.sites)
-            if origin.inline:
-                current.unobserved.append(
-                    f"The activation after {self.index.layer_of(origin.weight)} is written with "
-                    f"{origin.inline}; put it in a module of its own to have it measured."
-                )
-            elif origin.pre_activation and not self._nonlinear:
-                pre = self._pre_activation(current, sites.identity(), tensor, False, copy=False)
-                if pre:
-                    current.fed.add(pre.site)
-                    self._measure(current, pre, tensor)

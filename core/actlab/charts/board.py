@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
-from actlab.charts import history, layers
+from actlab.charts import attention, history, layers
 from actlab.charts.chart import Chart, View
 from actlab.charts.fit import fit_chart
 from actlab.diagnose import Diagnosis
@@ -46,6 +46,10 @@ def leading(setup: Setup, diagnosis: Diagnosis) -> Names:
     saturates = any(segment.saturated for curve in curves for segment in curve.segments)
     usual = SATURATING if saturates and not zeros else RECTIFIED
     first = next((own for own in diagnosis.findings if own.severity != "note"), None)
+    if first and first.chart == "attention":
+        return "attention", "dead", "signal" if setup.inspected else "loss"
+    if setup.inspected:
+        return *usual[:2], "gradient" if first and first.chart == "gradient" else "signal"
     if first is None:
         return usual
     if first.kind == "unscaled_data":
@@ -71,12 +75,14 @@ def later_rows(view: View, first: Names) -> list[Row]:
 
 def _charts(view: View) -> Row:
     score = history.ACCURACY if view.recording.setup.classes else history.R_SQUARED
-    charts: Row = {"loss": history.LOSS, "score": score}
-    if view.numbers.size:
-        charts |= {name: history.over_time(measure, view) for name, measure in OVER_TIME.items()}
+    setup, charts = view.recording.setup, Row()
+    if setup.layers:
         charts |= layers.bars(view.named) | {"inputs": layers.INPUTS}
         charts |= {"fit": fit} if (fit := fit_chart(view)) else {}
-    return charts
+    if not setup.inspected:
+        charts |= {"loss": history.LOSS, "score": score}
+        charts |= {n: history.over_time(m, view) for n, m in OVER_TIME.items() if setup.layers}
+    return charts | ({"attention": attention.HEADS} if setup.attention else {})
 
 
 @cache

@@ -126,10 +126,34 @@ def _gradient(view: View) -> Tables:
     }
 
 
+def _signal_chart(x: alt.X) -> Any:
+    y, tooltip = power_axis("power"), [NAME, alt.Tooltip("size:Q", format=".3~g")]
+    bars = on("bars").mark_bar(color=colours.ACCENT).encode(x, y, y2="floor:Q", tooltip=tooltip)
+    return _label_marks(x, power_axis("height")) + bars + extent("range", y=y)
+
+
+def _signal(view: View) -> Tables:
+    size = view.frame.layers["signal"]
+    floor, ceiling = decades(size, -1, 1)
+    power = powers(size, floor)
+    return {
+        "bars": {
+            "name": view.names,
+            "size": size,
+            "power": power,
+            "floor": np.full(len(size), floor),
+        },
+        "labels": _labels(view, size, np.nan_to_num(power, nan=floor), ".1g"),
+        "range": {"power": [floor, ceiling]},
+    }
+
+
 def _about_gradient(view: View) -> str:
     none = np.flatnonzero(view.frame.layers["pre_grad_rms"] == 0)
     if len(none):
         return f"None at all reaches {wording.layers([view.recording.names[i] for i in none])}."
+    if np.isnan(view.recording.by_layer("pre_grad_rms")).all():
+        return "It was not measured."
     return _last_known("pre_grad_rms", view)
 
 
@@ -211,6 +235,10 @@ def bars(named: bool) -> dict[str, Chart[View]]:
         "gradient": chart(
             "How much gradient arrives?", "Its typical size, on a log scale. Dashed: at the start.",
             _gradient_chart, _gradient, _about_gradient,
+        ),
+        "signal": chart(
+            "How large is the signal?", "How much outputs vary from row to row, on a log scale.",
+            _signal_chart, _signal, partial(_last_known, "signal"),
         ),
     }  # fmt: skip
 

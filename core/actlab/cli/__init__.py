@@ -3,8 +3,10 @@
 import functools
 import inspect
 import io
+import json
 import os
 import runpy
+import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -210,6 +212,23 @@ def stress(
     written = _keep(found.table, paths, found.export)
     terminal.show_stress(found)
     terminal.show_files(None, written)
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def watch(
+    script: Annotated[Path, typer.Argument(help="A Python script.", exists=True, dir_okay=False)],
+    arguments: Annotated[list[str] | None, typer.Argument(help="The script's own.")] = None,
+    layers: Annotated[
+        list[str] | None, typer.Option(help="Measure only under this module path. May be repeated.")
+    ] = None,
+    every: Annotated[int | None, typer.Option(help="Steps between frames.", min=1)] = None,
+) -> None:
+    """Run a script once, unchanged, and watch each model that it trains."""
+    options = json.dumps({"layers": layers or None, "every": every})
+    line = [sys.executable, "-P", "-m", "actlab.launch", options, str(script), *(arguments or ())]
+    if os.name == "posix":  # in this very process, so that signals and the exit status are its own
+        os.execv(sys.executable, line)
+    raise typer.Exit(subprocess.call(line))
 
 
 @command

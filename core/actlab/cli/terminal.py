@@ -67,6 +67,7 @@ def show_run(run: Run, *, advice: bool) -> None:
     _say(tables.progress(run) + " · stopped before its end" * (run.status == "stopped"))
     layers = tables.layers(run)
     hidden = set() if console.width >= 120 else {"Activation", "Dead units", "Output std"}
+    hidden |= {"Fed by", "Read by"}
     kept = [index for index, heading in enumerate(layers.headings) if heading not in hidden]
     headings, *rows = ([row[index] for index in kept] for row in (layers.headings, *layers.rows))
     _table(tables.Table(headings, rows))

@@ -6,6 +6,7 @@ import numpy as np
 
 from actlab.recording import Observation, Recording
 
+SHUT_GATE = 0.8  # of its outputs; a gate is meant to be fully open or shut much of the time
 BARELY_TRAINED = 0.1  # of their own size: weights have moved less than this
 
 
@@ -119,6 +120,8 @@ class Evidence:
         """
         bounded = np.array([np.isfinite(curve.high) for curve in self.curves], dtype=bool)
         saturated = self.table("saturated")
+        gates = np.array([layer.gate for layer in self.setup.layers], dtype=bool)
+        bounded = bounded & ~(gates & (saturated < SHUT_GATE))
         return (
             np.where(saturated >= 0.3, np.fmax(self.table("flat"), saturated), saturated) * bounded
         )

@@ -7,8 +7,9 @@ from typing import Any, Literal
 Severity = Literal["problem", "warning", "note"]
 Learning = Literal["learnt", "partial", "stalled", "worsened", "diverged", "unknown"]
 Chart = Literal[
-    "dead", "sparsity", "saturation", "gradient", "units", "loss", "updates", "inputs", "signal"
-]
+    "dead", "sparsity", "saturation", "gradient", "units", "loss", "updates", "inputs", "signal",
+    "attention",
+]  # fmt: skip
 
 # Every verdict, with its name on screen.
 VERDICTS = {

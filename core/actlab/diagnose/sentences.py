@@ -29,6 +29,7 @@ _SATURATED = "{worst:Layers are} {shares:range} saturated, and almost no gradien
 _TARGETS = ", but the targets run from {under:fig} to {over:fig}."
 _ONE_MAP = ", so the whole network is one linear map."
 _GUESS = "where guessing gives {guess:fig}."
+_FORWARD = " on its way forward: from {first:fig} in layer {layers[0]} to {last:fig} in {top:top}."
 _UNSCALED = "The data is not scaled: {}."
 
 WHAT = {
@@ -87,6 +88,22 @@ WHAT = {
     ),
     "born_saturated": What("saturation", "saturation", _SATURATED, "It was so from the start."),
     "saturated": What("saturation", "saturation", _SATURATED, "It happened {during:steps}."),
+    "lie_saturated": What("saturation", "saturation", _SATURATED),
+    "attention": What(
+        "saturation", "attention",
+        "Attention is saturated in {layers:layers}: {heads:heads} of {layers[0]} put nearly all "
+        "weight on one key. Its entropy is {entropy:fig} of the most, and logits reach {logit:fig}.",
+    ),
+    "not_finite": What("exploding_gradients", "signal", "Its numbers are not finite{layers:first}."),
+    "signal_grows": What("exploding_gradients", "signal", "The signal grows" + _FORWARD),
+    "signal_fades": What("vanishing_gradients", "signal", "The signal fades" + _FORWARD),
+    "lie_dead": What("dying_units", "dead", _DEAD),
+    "plasticity": What(
+        "lost_plasticity", "units",
+        "It is losing plasticity: in layer {layers[0]}, dormant units have risen from "
+        "{dormant[0]:.0%} to {dormant[1]:.0%}, and the rank has fallen from {rank[0]:fig} to "
+        "{rank[1]:fig}.",
+    ),
     "diverged": What(
         "exploding_gradients", "gradient",
         "Training diverged: by step {end:,} its numbers were no longer finite.",
@@ -228,6 +245,25 @@ WHY = {
     "large_weights": Why(
         "The weights or the inputs are too large.",
         "Use Xavier initialisation at scale 1, and standardise the inputs.", _AS_TRAINED,
+    ),
+    "large_logits": Why(
+        "It was so from the start, and next to no gradient passes such a softmax.",
+        "Divide the logits by the root of the head's size, and start the embeddings and the "
+        "projections smaller.", "Check that the logits are scaled as they were in training.",
+    ),
+    "logits_grew": Why(
+        "The logits grew that large in training.",
+        "Lower the learning rate, add a warm-up, or normalise queries and keys.",
+    ),
+    "not_finite": Why("", "Look for NaN in the inputs and the weights, and for an overflow in 16 bits."),
+    "as_trained": Why(
+        "That is on these rows; other data may use them.",
+        "Check that the inputs are prepared as they were in training. Before more training, "
+        "actlab.revive recycles dead units.",
+    ),
+    "plasticity": Why(
+        "The loss has got no better meanwhile, and each new task will be learnt less well.",
+        "Call actlab.revive between tasks, or add weight decay or layer normalisation.",
     ),
     "large_bias": Why(
         "Their pre-activations start at {mean:fig} on average, as from a large bias.",

@@ -18,7 +18,7 @@ def unobserved(e: Evidence) -> str:
     """Why the inside cannot be vouched for, if it cannot."""
     if e.setup.unobserved:
         return e.setup.unobserved[0]
-    if not e.curves:
+    if not (e.curves or e.setup.attention):
         return "No activation was observed."
     unseen = np.flatnonzero(np.isnan(e.now("dead")))
     return f"Nothing was measured in {wording.layers(e.named(unseen))}." if len(unseen) else ""

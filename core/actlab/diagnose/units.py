@@ -1,5 +1,7 @@
 """Rules about what units can express, and notes on their activation's traits."""
 
+import warnings
+
 import numpy as np
 
 from actlab.diagnose.evidence import Evidence, highest
@@ -15,6 +17,8 @@ STRAIGHT = 0.9  # the least slope over the greatest, where a layer works
 NEEDS_MORE = 0.25  # of a constant guess's loss: by how much neighbours beat a linear fit
 DENSE = 0.01  # of a layer's outputs are zero
 VERY_LARGE = 100
+LONG_RUN = 1000  # steps
+MORE_DORMANT, LESS_RANK = 0.1, 0.85
 
 
 def no_gradient(e: Evidence) -> Cause | None:
@@ -45,6 +49,8 @@ def symmetric_units(e: Evidence) -> Cause | None:
 def no_nonlinearity(e: Evidence) -> Cause | None:
     if not e.curves or highest(e.now("flat")) > 0.01 or e.setup.unobserved:
         return None
+    if e.setup.attention or any(own.gate or len(own.wiring.fed_by) > 1 for own in e.setup.layers):
+        return None  # a product of two signals is no straight line
     linear, neighbours = typical(e, "linear_loss"), typical(e, "neighbour_loss")
     by_design = all(_even(np.array(curve.slopes)) for curve in e.curves)
     if not by_design:
@@ -64,8 +70,31 @@ def no_nonlinearity(e: Evidence) -> Cause | None:
     return Cause(what, why, e.start, tuple(e.recording.names), facts, stage)
 
 
+def lost_plasticity(e: Evidence) -> Cause | None:
+    """Long after the first learning, units go on falling dormant and the rank goes on falling, while
+    the loss gets no better. Every network loses some of both at the start."""
+    if e.step < LONG_RUN or not e.curves or e.diverged:
+        return None
+    early, late = (e.steps >= e.step / 50) & (e.steps <= e.step / 4), e.steps >= 0.6 * e.step
+
+    def then_and_now(values: np.ndarray) -> np.ndarray:
+        with warnings.catch_warnings(action="ignore"):  # the rank is not in every frame
+            return np.array([np.nanmean(values[own], axis=0) for own in (early, late)])
+
+    dormant, rank = then_and_now(e.table("dormant")), then_and_now(e.table("rank"))
+    hurt = np.flatnonzero(
+        (dormant[1] - dormant[0] >= MORE_DORMANT) & (rank[1] <= LESS_RANK * rank[0])
+    )
+    loss = then_and_now(e.series("loss"))
+    if not len(hurt) or not loss[1] >= 0.9 * loss[0] > 0.05 * e.guess:
+        return None
+    worst = hurt[np.argsort(dormant[0, hurt] - dormant[1, hurt])]
+    facts = {"dormant": dormant[:, worst[0]], "rank": rank[:, worst[0]]}
+    return Cause("plasticity", "plasticity", int(e.steps[early][-1]), e.named(worst), facts, None)
+
+
 def not_zero_centred(e: Evidence) -> Cause | None:
-    mean = e.now("act_mean")
+    mean = e.now("act_mean") * [not layer.gate for layer in e.setup.layers]
     shifted = e.named(np.flatnonzero(mean > np.fmax(e.now("act_std"), 0.1)))
     return _note("not_zero_centred", e.step, shifted, mean=highest(mean)) if shifted else None
 

@@ -4,9 +4,20 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from actlab.diagnose import direct, flat, gradients, learning, summaries, task, units, wording
+from actlab.diagnose import (
+    direct,
+    flat,
+    gradients,
+    heads,
+    learning,
+    summaries,
+    task,
+    units,
+    wording,
+)
 from actlab.diagnose.evidence import BARELY_TRAINED, Evidence, highest
 from actlab.diagnose.findings import Cause, Diagnosis, Learning, Severity, Stage
+from actlab.diagnose.inspection import diagnose_inspection
 from actlab.recording import Recording
 
 # What is seen directly stands above what is inferred, and a cause above what it can bring about.
@@ -26,6 +37,7 @@ INFERRED: tuple[Callable[[Evidence], Cause | None], ...] = (
     task.rectified_logits,
     task.unscaled_data,
     flat.saturation,
+    heads.saturated_attention,
     gradients.exploding_gradients,
     gradients.high_initial_loss,
     task.went_blind,
@@ -38,6 +50,7 @@ INFERRED: tuple[Callable[[Evidence], Cause | None], ...] = (
     task.flat_loss,
     gradients.loss_jump,
     task.blind,
+    units.lost_plasticity,
     units.not_zero_centred,
     units.dense,
     units.unbounded,
@@ -51,7 +64,9 @@ def diagnose(recording: Recording) -> Diagnosis:
     if not recording.frames:
         return Diagnosis("undetermined", "Nothing has been measured yet.", ())
     with np.errstate(all="ignore"):
-        return _diagnose(Evidence(recording))
+        return (diagnose_inspection if recording.setup.inspected else _diagnose)(
+            Evidence(recording)
+        )
 
 
 def needs_more_frames(recording: Recording, diagnosis: Diagnosis) -> bool:

@@ -51,6 +51,8 @@ class _Formatter(Formatter):
                 return layers(value)
             case "Layers are":
                 return f"L{layers(value)[1:]} {'is' if len(value) == 1 else 'are'}"
+            case "heads":
+                return layers(value).replace("layer", "head")
             case "first":
                 return f", first in layer {value[0]}" if value else ""
             case "top":

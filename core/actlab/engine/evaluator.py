@@ -18,8 +18,10 @@ from actlab.engine.spec import EVAL_ROWS, PopulationSpec
 from actlab.engine.weights import kinds_of
 from actlab.measure import task
 from actlab.measure.baselines import LossSpec, constant_guess, reduced, simple_fits
+from actlab.measure.device import norms
 from actlab.measure.frame import make_frame
-from actlab.measure.layer import LayerStats, count_regions, effective_rank, measure_layers, norm
+from actlab.measure.layer import LayerStats
+from actlab.measure.reduce import count_regions, effective_rank, measure_layers
 from actlab.recording import Curve, Frame
 
 FITTED_INPUTS = 1024  # more are projected down, as a fit's cost grows with their square
@@ -129,15 +131,15 @@ class Evaluator:
         rms = np.empty(len(at_pre))
         for layer, calls in reversed(list(enumerate(self._program(network, backward=True)))):
             run(calls)
-            rms[layer] = network.rows * norm(at_pre[layer]) / at_pre[layer].numel() ** 0.5
-        norms = np.array([norm(own["weight"]) for own in self._grad_views])
-        return {"pre_grad_rms": rms, "unit_grad_rms": rms, "grad_norm": norms}
+            rms[layer] = network.rows * norms([at_pre[layer]])[0] / at_pre[layer].numel() ** 0.5
+        sizes = np.array(norms(own["weight"] for own in self._grad_views))
+        return {"pre_grad_rms": rms, "unit_grad_rms": rms, "grad_norm": sizes}
 
     def _updates(self, population: Population, member: int) -> dict[str, np.ndarray]:
         """By layer, the output layer last. Overwrites the gradients."""
-        sizes = np.array([norm(own["weight"]) for own in self._network.params])
+        sizes = np.array(norms(own["weight"] for own in self._network.params))
         self._grads.copy_(population.direction[member])
-        steps = np.array([norm(own["weight"]) for own in self._grad_views])
+        steps = np.array(norms(own["weight"] for own in self._grad_views))
         rate = float(population.rate[member]) if population.step else np.nan
         with np.errstate(all="ignore"):
             ratios = np.where(sizes > 0, rate * steps / sizes, np.nan)

@@ -5,8 +5,9 @@ from itertools import groupby
 
 import numpy as np
 
+from actlab.measure.heads import HeadStats
 from actlab.measure.layer import LayerStats
-from actlab.metrics import BY_LAYER, OF_OUTPUT_LAYER
+from actlab.metrics import BY_HEAD, BY_LAYER, OF_OUTPUT_LAYER
 from actlab.recording import Frame
 
 DORMANT = 0.1  # of the layer's mean absolute output (Sokar et al. 2023)
@@ -23,6 +24,7 @@ def make_frame(
     *,
     pictures: Mapping[str, np.ndarray] | None = None,
     logged: Mapping[str, float] | None = None,
+    heads: Sequence[HeadStats] = (),
 ) -> Frame:
     """`weights` holds those of OF_OUTPUT_LAYER that are known, by layer with the output last."""
     by_layer: Arrays = {}
@@ -37,7 +39,9 @@ def make_frame(
         if len(histograms) == len(layers):
             pictures["pre_histogram"], pictures["out_histogram"] = np.stack(histograms, axis=1)
     overall = {**overall, **{f"output_{name}": values[-1] for name, values in known.items()}}
-    return Frame(step, _finite(overall), by_layer, units, pictures, _finite(logged or {}))
+    each = [own.metrics() for own in heads]
+    by_head = {name: np.concatenate([own[name] for own in each]) for name in BY_HEAD if each}
+    return Frame(step, _finite(overall), by_layer, units, pictures, _finite(logged or {}), by_head)
 
 
 def _finite(values: Mapping[str, float]) -> dict[str, float]:
@@ -94,6 +98,12 @@ def _from_stats(stats: Sequence[LayerStats]) -> tuple[Arrays, Arrays]:
         "firing_rate": np.where(missing, np.nan, 1 - flat).astype(np.float32),
         "state": applies.argmax(axis=0).astype(np.uint8),
     }
+    if any(own.silent_rows is not None for own in stats):
+        silent = [
+            np.full(n, np.nan) if own.silent_rows is None else own.silent_rows
+            for own, n in zip(stats, sizes, strict=True)
+        ]
+        units["rows_since_fired"] = np.concatenate(silent).astype(np.float32)
     return layers, units
 
 

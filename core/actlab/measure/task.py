@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
+from actlab.measure.device import on_host
 from actlab.metrics import OVERALL
 
 _EXTREMES = {"min": np.minimum, "max": np.maximum}  # which pass NaN on
@@ -76,7 +77,7 @@ def input_scale(x: Tensor) -> dict[str, float]:
 
 def mean_cosine(outputs: Tensor) -> float:
     """Between the outputs of different examples, which lie along the first axis."""
-    rows = functional.normalize(outputs.detach().flatten(1).double(), eps=1e-30)
+    rows = functional.normalize(on_host(outputs).flatten(1), eps=1e-30)
     lengths = rows.square().sum()  # an output of zero has no direction, and is like any other such
     if not lengths:
         return 1.0

@@ -70,6 +70,7 @@ def summary(run: RunRecord) -> dict[str, Any]:
 
 def as_json(run: RunRecord) -> bytes:
     tables = {"history": run.history.to_dict("records"), "layers": run.layers.to_dict("records")}
+    tables["attention"] = run.attention.to_dict("records")
     return to_json(summary(run) | tables, inf_nan_mode="null")
 
 
@@ -86,6 +87,8 @@ def as_zip(run: RunRecord) -> bytes:
     files |= {
         f"{name}.csv": table_csv(getattr(run, name)) for name in ("history", "layers", "units")
     }
+    if run.recording.setup.attention:
+        files["attention.csv"] = table_csv(run.attention)
     files["findings.json"] = to_json(summary(run), indent=1, inf_nan_mode="null")
     if run.experiment:
         files["experiment.toml"] = run.experiment.to_toml().encode()

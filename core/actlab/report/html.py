@@ -15,7 +15,7 @@ from actlab.charts import board, comparison, units
 from actlab.charts.chart import Chart, View
 from actlab.charts.colours import VERDICT_COLOURS
 from actlab.diagnose import STATES
-from actlab.report import scorecard, tables
+from actlab.report import scorecard, selection, tables
 from actlab.report.svg import svg
 from actlab.settings.labels import label
 from actlab.store.record import RunRecord
@@ -41,13 +41,14 @@ def _panels(rows: Sequence[Mapping[str, Chart[T]]], subject: T) -> list[list[dic
 
 
 def page(run: RunRecord) -> str:
-    view, rows = View(run.recording), []
+    recording, some = selection.drawn(run)
+    view, rows = View(recording), []
     if run.recording.frames:
         names = board.leading(run.recording.setup, run.diagnosis)
         first = [board.first_row(view, names), {"units": units.UNIT_MAP}] if names else []
         rows = _panels(first + board.later_rows(view, names), view)
     template = templates().get_template("run.html")
-    return template.render(run=run, rows=rows, tables=tables)
+    return template.render(run=run, rows=rows, tables=tables, some=some)
 
 
 def embedded(report: str) -> str:

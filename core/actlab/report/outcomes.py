@@ -82,7 +82,7 @@ def _measured(recording: Recording, finding: Finding) -> str:
         case "unscaled_data":
             size = max(last.value("input_max"), np.nan_to_num(last.value("target_rms")))
             return f"values of about {number(size, '.2g')}"
-    return f"{STATES[finding.kind].lower()}, loss {figure(loss[-1])}"
+    return f"{finding.kind.replace('_', ' ')}, loss {figure(loss[-1])}"
 
 
 def worst_first(states: Sequence[str]) -> list[tuple[str, int]]:

@@ -9,6 +9,7 @@ import numpy as np
 from actlab.data import Preview
 from actlab.diagnose import STATES
 from actlab.metrics import METRICS, number
+from actlab.report import selection
 from actlab.settings.experiment import SETTINGS, Experiment
 from actlab.store.format import TIE, Fix
 from actlab.store.record import RunRecord
@@ -41,6 +42,8 @@ def progress(run: RunRecord, index: int = -1) -> str:
     if not run.recording.frames:
         return "No frame yet"
     frame, setup = run.recording.frames[index], run.recording.setup
+    if setup.inspected:
+        return f"{np.nanmax(frame.layers.get('rows', 0)):,.0f} examples, no training"
     parts = [f"Step {frame.step:,}" + (f" of {setup.steps:,}" if setup.steps else "")]
     if run.experiment and (rate := run.experiment.rate_at(frame.step)) != run.experiment.lr:
         parts.append(f"rate now {rate:g}")
@@ -59,7 +62,7 @@ def settings(run: RunRecord) -> dict[str, str]:
     setup = run.recording.setup
     if run.experiment is None:
         known = {"Optimizer": setup.optimizer, "Loss": setup.loss}
-        known["Learning rate"] = number(run.recording.at(0).value("lr"), ".3g")
+        known["Learning rate"] = number(next(iter(run.recording.overall("lr")), np.nan), ".3g")
         return {title: text for title, text in known.items() if text not in ("", "n/a")}
     shown = {own.title: run.experiment.value(name) for name, own in SETTINGS.items()}
     kind = f"{len(setup.classes):,} classes" if setup.classes else "a number"
@@ -86,17 +89,28 @@ def reading(preview: Preview) -> str:
     return f"Read {size}, to predict {preview.target} ({kind})."
 
 
-def layers(run: RunRecord) -> Table:
-    """The last frame."""
-    rows = []
-    for frame in run.recording.frames[-1:]:
-        dead = run.dead_units.values()
-        for index, (layer, units) in enumerate(zip(run.recording.setup.layers, dead, strict=True)):
+def layers(run: RunRecord, search: str = "") -> Table:
+    """The last frame. A watched model's layers also say which weights feed and read them."""
+    recording, rows = run.recording, []
+    watched, large = recording.setup.watched, selection.is_large(run)
+    for frame in recording.frames[-1:]:
+        dead = list(run.dead_units.values())
+        for index in selection.listed(run, search):
+            layer, units = recording.setup.layers[index], dead[index]
             cells = [METRICS[name].show(frame.layers[name][index]) for name in LAYER_COLUMNS]
-            listed = " ".join(map(str, units[:LISTED])) + " …" * (len(units) > LISTED)
-            rows.append([str(layer.name), layer.activation, str(layer.units), *cells, listed])
+            cells.append(" ".join(map(str, units[:LISTED])) + " …" * (len(units) > LISTED))
+            module = selection.module_of(layer.name) * large
+            wires = [layer.wiring.fed_by, layer.wiring.read_by] * watched
+            inside = (", ".join(own.removeprefix(f"{module}.") for own in names) for names in wires)
+            name = str(layer.name).removeprefix(f"{module}.")
+            rows.append(
+                [*[module] * large, name, layer.activation, f"{layer.units:,}", *cells, *inside]
+            )
+    for row, above in zip(rows[:0:-1], rows[-2::-1], strict=True) if large else ():
+        row[0] *= row[0] != above[0]  # a module is named once
     measures = [METRICS[name].label for name in LAYER_COLUMNS]
-    return Table(["Layer", "Activation", "Units", *measures, "Dead units"], rows)
+    headings = [*["Module"] * large, "Layer", "Activation", "Units", *measures, "Dead units"]
+    return Table(headings + ["Fed by", "Read by"] * watched, rows)
 
 
 def fixes(tried: Sequence[Fix]) -> Table:

@@ -29,7 +29,7 @@ MAX_ZIP_BYTES = 2 << 30  # unpacked, of the files that are read
 TIE = 0.015  # fixes whose scores are this close count as equal
 
 _RECORD = struct.Struct("<II")  # a frame's length and CRC-32
-_PARTS = ("overall", "layers", "units", "pictures", "logged")
+_PARTS = ("overall", "layers", "units", "pictures", "logged", "heads")
 # Format 1 kept users' logged values among the overall metrics, which were these.
 _OVERALL_1 = frozenset({
     "loss", "score", "val_loss", "val_score", "lr", "constant_loss", "constant_score",
@@ -113,17 +113,18 @@ def decode_frames(raw: bytes, header: Header) -> tuple[list[Frame], int]:
     """Every complete frame, and how many bytes they took. A torn one ends the list."""
     frames, offset, setup = [], 0, header.setup
     layers, units = len(setup.layers), sum(layer.units for layer in setup.layers)
+    heads = sum(own.heads for own in setup.attention)
     while offset + _RECORD.size <= len(raw):
         length, checksum = _RECORD.unpack_from(raw, offset)
         body = raw[offset + _RECORD.size : offset + _RECORD.size + length]
         if not body or len(body) < length or zlib.crc32(body) != checksum:
             break
-        frames.append(_decode_frame(body, header.format, layers, units))
+        frames.append(_decode_frame(body, header.format, layers, units, heads))
         offset += _RECORD.size + length
     return frames, offset
 
 
-def _decode_frame(body: bytes, version: int, layers: int, units: int) -> Frame:
+def _decode_frame(body: bytes, version: int, layers: int, units: int, heads: int) -> Frame:
     parts: dict[str, dict] = {part: {} for part in _PARTS}
     try:
         arrays = safetensors.load(body)
@@ -136,7 +137,8 @@ def _decode_frame(body: bytes, version: int, layers: int, units: int) -> Frame:
         frame = Frame(step, **parts)
         fits = (
             all(values.shape == (layers,) for values in parts["layers"].values())
-            and all(parts["units"][name].shape == (units,) for name in ("state", "firing_rate"))
+            and all(values.shape == (heads,) for values in parts["heads"].values())
+            and all(parts["units"][n].shape == (units,) for n in ("firing_rate", *parts["units"]))
             and parts["units"]["state"].dtype == np.uint8
             and parts["units"]["state"].max(initial=0) < len(STATES)
         )

@@ -115,6 +115,10 @@ class RunRecord:
         return self.recording.unit_table()
 
     @property
+    def attention(self) -> "pd.DataFrame":
+        return self.recording.head_table()
+
+    @property
     def dead_units(self) -> dict[int | str, list[int]]:
         """The index of each dead unit in the last frame, by layer."""
         recording = self.recording

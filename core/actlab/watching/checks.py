@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from actlab.capture import ModuleIndex
 from actlab.capture.provenance import COMPARISONS
-from actlab.capture.tensors import subsample
+from actlab.capture.tensors import local, subsample
 from actlab.recording import Objective, Observation
 from actlab.watching.losses import LossRecord
 from actlab.watching.passes import TrainingPass
@@ -19,7 +19,6 @@ from actlab.watching.steps import parameters_of
 MANY = 4  # passes in one step that come to nothing; a GAN or SAM has one or two
 STREAK = 3  # a fault in so many of the latest checks counts, however sound the earlier ones
 ACTING_ROWS = 16  # a policy that acts is given one row for each environment
-NORMS = (nn.LayerNorm, nn.GroupNorm, nn.RMSNorm, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 @dataclass
@@ -39,10 +38,11 @@ class StepNotes:
 class LoopChecks:
     """Told of the sampled steps, it names the faults that most of them showed."""
 
-    def __init__(self, index: ModuleIndex, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, index: ModuleIndex, optimizer: torch.optim.Optimizer | None) -> None:
         self.objective: Objective = "supervised"
         self.pretrained = False
-        self._index, self._optimizers = index, [optimizer]
+        self._index, self._optimizer = index, optimizer
+        self._others: list[torch.optim.Optimizer] = []
         self._now = StepNotes()
         self._checked = self._acting_steps = 0
         self._counts: Counter[str] = Counter()
@@ -59,11 +59,11 @@ class LoopChecks:
 
     def on_other_step(self, optimizer: torch.optim.Optimizer, takes_over: bool) -> None:
         if takes_over:
-            self._optimizers[0] = optimizer
+            self._optimizer = optimizer
             return
         self._now.other_step |= self._now.backwards > 0
-        if optimizer not in self._optimizers:
-            self._optimizers[MANY:] = [optimizer]  # a loop may make a new one every epoch
+        if optimizer not in self._others:
+            self._others[MANY - 1 :] = [optimizer]  # a loop may make a new one every epoch
 
     def on_unscored(self, rows: int) -> None:
         self._now.acting += rows <= ACTING_ROWS
@@ -74,7 +74,7 @@ class LoopChecks:
         now = self._now
         if self._sample is None:
             self.pretrained = looks_trained(self._index.model)
-            own = subsample(self._own()[-1].detach(), 256)
+            own = subsample(local(self._own()[-1]), 256)
             self._sample = own, own.clone()
         if now.other_step:
             self.objective = "adversarial"
@@ -106,7 +106,9 @@ class LoopChecks:
         """Right before the update. Of the passes that got no gradient, `unused` had a loss."""
         now, found = self._now, set(self._now.misuses)
         self._acting_steps += 2 if now.acting + unscored >= 4 * MANY else now.acting > 0
-        if now.had_gradient and not self._any_gradient():
+        if self._optimizer is None:  # an update by hand is noticed only after it is over
+            found |= {"never_cleared"} if now.backwards and not now.cleared else set()
+        elif now.had_gradient and not self._any_gradient():
             found.add("cleared_before_step")
         elif all(parameter.grad is None for parameter in self._own()):
             found.add("loss_cut" if now.backwards else "no_backward")
@@ -134,7 +136,8 @@ class LoopChecks:
             found.append(Observation(what="no_step", step=0))
         if not steps:
             return tuple(found)
-        stepped = {id(own) for optimizer in self._optimizers for own in parameters_of(optimizer)}
+        others = (own for optimizer in self._others for own in parameters_of(optimizer))
+        stepped = {*map(id, self._own()), *map(id, others)}
         weights = self._index.weights
         faults = {name: what for name, what in self._used.items() if name not in self._learning}
         faults |= {
@@ -151,11 +154,13 @@ class LoopChecks:
         return tuple(found)
 
     def _own(self) -> list[Tensor]:
-        return parameters_of(self._optimizers[0])
+        if self._optimizer is None:
+            return list(self._index.model.parameters())
+        return parameters_of(self._optimizer)
 
     def _any_gradient(self) -> bool:
         gradients = (parameter.grad for parameter in reversed(self._own()))
-        return any(g is not None and bool(g.to_dense().count_nonzero()) for g in gradients)
+        return any(g is not None and bool(local(g).count_nonzero()) for g in gradients)
 
     def _note_weights(self, done: TrainingPass) -> None:
         last = done.weights.get(done.output_weight, (0, False))[0]
@@ -165,7 +170,7 @@ class LoopChecks:
                 continue
             stepped_on = done.provenance.stepped and reaching >> order & 1 and order < last
             gradient = weight.grad
-            if gradient is not None and (not stepped_on or gradient.to_dense().count_nonzero()):
+            if gradient is not None and (not stepped_on or local(gradient).count_nonzero()):
                 self._learning.add(name)
             if not (weight.requires_grad and could_learn):
                 self._used[name] = "frozen"
@@ -177,7 +182,7 @@ class LoopChecks:
     def _objective(
         self, passes: list[TrainingPass], loss: LossRecord, graph: CallGraph
     ) -> Objective:
-        others = {id(own) for other in self._optimizers[1:] for own in parameters_of(other)}
+        others = {id(own) for other in self._others for own in parameters_of(other)}
         if not (others - self._index.parameters.keys()).isdisjoint(map(id, graph.parameters)):
             return "adversarial"
         classes = loss.spec.name == "cross_entropy"
@@ -196,11 +201,18 @@ class LoopChecks:
 
 def looks_trained(model: nn.Module) -> bool:
     """Fresh norms have one gain for all their units, and a fresh matrix has independent entries."""
-    gains = [m.weight for m in model.modules() if isinstance(m, NORMS) and m.weight is not None]
+    gains = [local(m.get_parameter("weight")) for m in model.modules() if _is_norm(m)]
     if any(bool(gain.std() > 0.03 * gain.abs().mean()) for gain in gains[:4] if gain.numel() > 1):
         return True
-    matrices = [own.detach().flatten(1)[:128, :128] for own in model.parameters() if own.ndim > 1]
+    matrices = [local(own).flatten(1)[:128, :128] for own in model.parameters() if own.ndim > 1]
     return any(_is_structured(own.float()) for own in matrices[:4] if min(own.shape) >= 8)
+
+
+def _is_norm(module: nn.Module) -> bool:
+    """Libraries bring their own."""
+    return "Norm" in type(module).__name__ and isinstance(
+        getattr(module, "weight", None), nn.Parameter
+    )
 
 
 def _is_structured(matrix: Tensor) -> bool:

@@ -75,7 +75,7 @@ def read(
         axis = min(1, prediction.ndim - 1)
         predicted = as_rows(prediction, axis)
         if y.is_floating_point():
-            targets = as_rows(y, axis)
+            targets = as_rows(y, axis).float()
         else:
             scored = (y.flatten() != given.get("ignore_index", -100)).nonzero().flatten()
             targets = y.flatten()[scored].long()
@@ -95,10 +95,10 @@ def read(
     record = LossRecord(spec, value, multiple, len(targets), kept, overall)
     if measure and len(targets):
         some = slice(None, None, math.ceil(predicted.numel() / ENTRIES))
-        predicted = predicted[some] if scored is None else predicted[scored[some]]
+        predicted = (predicted[some] if scored is None else predicted[scored[some]]).cpu().float()
         overall |= task.output_range(predicted)
         if not overall.get("broadcast") and (targets.ndim == 1 or targets.shape[1] == outputs):
-            record.score = _score(spec, predicted, targets[some])
+            record.score = _score(spec, predicted, targets[some].cpu())
         record.misuse = _misuse(func.__name__, spec, predicted, kept)
         if swapped and "cross_entropy" in name:
             record.misuse = "swapped_arguments"
@@ -127,7 +127,7 @@ def agreement(prediction: Tensor, ys: list[Tensor]) -> dict[str, float]:
     found = []
     for y in ys:
         for _, (x, target) in islice(_candidates(prediction.float(), y), 1):
-            x, target = (subsample(own, ENTRIES).nan_to_num() for own in (x, target))
+            x, target = (subsample(own, ENTRIES).cpu().nan_to_num() for own in (x, target))
             x, target = _columns(x).double(), _columns(task.as_numbers(target, x.shape[-1]))
             if (target == target[0]).all():
                 continue

@@ -4,13 +4,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from actlab.capture import ModuleIndex
 from actlab.capture.hooks import state_restored
-from actlab.capture.tensors import tensors_in
+from actlab.capture.tensors import local, tensors_in
+from actlab.measure.device import largest_size, read
 from actlab.private_torch import traced
 from actlab.recording import Observation
 from actlab.watching.replay import Batch
@@ -106,5 +108,6 @@ def in_inputs(call: tuple[tuple, dict] | None) -> bool:
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
-    floats = [own.detach() for own in tensors if own.is_floating_point() and not own.is_sparse]
-    return all(bool(own.isfinite().all()) for own in floats)
+    floats = (local(own) for own in tensors if own.is_floating_point() and not own.is_sparse)
+    sizes = read([largest_size(own).float() for own in floats if own.numel()])
+    return bool(np.isfinite(sizes).all())

@@ -1,10 +1,9 @@
 """A forward pass inside a training loop: it has a loss, and may be trained on."""
 
-from collections.abc import Mapping
-
 from torch import Tensor, nn
 
 from actlab import private_torch
+from actlab.capture import ModuleIndex
 from actlab.capture.passes import Call, Detail, ForwardPass, Guard
 from actlab.capture.provenance import Origin
 from actlab.capture.tensors import tensors_in
@@ -22,12 +21,12 @@ class TrainingPass(ForwardPass):
     def __init__(
         self,
         first: nn.Module,
-        parameters: Mapping[int, str],
+        index: ModuleIndex,
         detail: Detail,
         guard: Guard,
         graph: CallGraph,
     ) -> None:
-        super().__init__(first, parameters, detail, guard)
+        super().__init__(first, index, detail, guard)
         self.graph = graph
         self.losses: list[LossRecord] = []
         self.trained = False  # whether a gradient has come back; to validation none does
@@ -35,7 +34,7 @@ class TrainingPass(ForwardPass):
         self.weights: dict[str, tuple[int, bool]] = {}  # each one's order, and if it could learn
         self.unregistered: dict[int, Tensor] = {}  # parameters in use that the model does not list
         self.misuses: set[str] = set()  # of calls that a gradient came back through
-        self._parameters = parameters
+        self._name_of = index.name_of
         self._versions: list[int] = []  # of the model's arguments
         self._hooked = False
         self._logits: Tensor | None = None
@@ -72,7 +71,7 @@ class TrainingPass(ForwardPass):
             self.graph.add(call)
         elif self.detail.gradients:
             for tensor in tensors_in((args, kwargs)):
-                if isinstance(tensor, nn.Parameter) and id(tensor) not in self._parameters:
+                if isinstance(tensor, nn.Parameter) and not self._name_of(tensor):
                     self.unregistered[id(tensor)] = tensor
 
     def on_backward(self) -> None:

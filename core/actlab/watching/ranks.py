@@ -12,7 +12,7 @@ from datetime import timedelta
 from torch import distributed
 
 from actlab.private_torch import default_store
-from actlab.watching.steps import Plan
+from actlab.watching.schedule import Plan
 from actlab.watching.window import Window
 
 WAIT = timedelta(seconds=60)

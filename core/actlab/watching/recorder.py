@@ -9,8 +9,9 @@ from actlab import metrics
 from actlab.capture import ModuleIndex
 from actlab.capture.sites import Site
 from actlab.measure.frame import make_frame
+from actlab.measure.heads import HeadStats
 from actlab.measure.layer import LayerStats
-from actlab.recording import Frame, Layer, Recording
+from actlab.recording import Attention, Frame, Layer, Recording, Wiring
 from actlab.watching.window import Window
 
 MAX_UNOBSERVED = 20
@@ -82,8 +83,6 @@ class Recorder:
                     for site, name in zip(late, self._index.names(late), strict=True)
                 ),
             )
-            if window.left_out:
-                self.note("The layers that `layers=` leaves out were not measured.")
             self.recording.frames.append(self._frame(window, self._sites))
         return bool(broken)
 
@@ -103,22 +102,33 @@ class Recorder:
             w.unobserved or w.left_out for w in windows
         )
         sites = [site for site in sites if not _is_linear(site)] or ([] if unobserved else sites)
-        if not sites:
-            self.note("No hidden layer with an activation was found.")
+        attention = {
+            name: len(own.queries) for window in windows for name, own in window.heads.items()
+        }
+        if not (sites or attention):
+            chosen = " among those that `layers=` names" * any(w.left_out for w in windows)
+            self.note(f"No hidden layer with an activation was found{chosen}.")
         ends = {site: own for window in windows for site, own in window.ends.items()}
         residual = {site for window in windows for site in window.residual}
+        gates = {site for window in windows for site in window.gates}
+        wiring = {site: own for window in windows for site, own in window.wiring.items()}
         layers = tuple(
             Layer(
                 name=name,
                 activation=site.activation,
                 units=site.units,
                 curve=curves[site],
-                residual=site in residual,
+                residual=site in residual | gates,
+                gate=site in gates,
+                wiring=wiring.get(site)
+                or Wiring(fed_by=(site.weight,), tangled="it was not followed"),
                 ends=tuple(sites.index(end) for end in ends.get(site, ()) if end in sites),
             )
             for site, name in zip(sites, self._index.names(sites), strict=True)
         )
-        self.update(layers=layers)
+        self.update(
+            layers=layers, attention=tuple(Attention(name=n, heads=h) for n, h in attention.items())
+        )
         return sites
 
     def _frame(self, window: Window, sites: list[Site]) -> Frame:
@@ -137,7 +147,14 @@ class Recorder:
         own = dict(window.logged)
         supplied = {name: own.pop(name) for name in LOGGABLE & own.keys()}
         overall = {"loss": math.nan, "score": math.nan} | window.task.values | supplied
-        return make_frame(window.step, layers, weights, overall, logged=own)
+        found = (
+            (window.heads.get(layer.name), layer.heads) for layer in self.recording.setup.attention
+        )
+        heads = [
+            own if own and len(own.queries) == count else HeadStats.empty(count)
+            for own, count in found
+        ]
+        return make_frame(window.step, layers, weights, overall, logged=own, heads=heads)
 
     def update(self, **fields: object) -> None:
         """Change the recording's setup."""

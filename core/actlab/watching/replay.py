@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from actlab.capture.passes import Call
 from actlab.capture.tensors import TensorMap, map_nested, tensors_in
+from actlab.private_torch import no_autocast
 from actlab.watching.losses import LossRecord
 
 MAX_CALLS = 2000
@@ -140,7 +141,7 @@ class CallGraph:
         results: dict[int, list[Tensor]] = {}
         for index, call in self.calls.items():
             args, kwargs = map_nested(call.arguments, Slot, lambda s: results[s.call][s.position])
-            with torch.autocast(**call.autocast):
+            with torch.autocast(**call.autocast) if call.autocast["enabled"] else no_autocast():
                 result = call.func(*args, **kwargs)
             results[index] = tensors_in(args[0] if call.name == "setitem" else result)
         return results[self._end.call][self._end.position] if self._end else None

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,83 +13,92 @@ import torch
 from torch import Tensor, nn
 
 from actlab.capture.modules import ModuleIndex
-from actlab.diagnose import STATES
-from actlab.errors import InputError, printable
+from actlab.capture.padding import MaskOf
+from actlab.errors import InputError
 from actlab.private_torch import untraced
 from actlab.recording import Recording, Setup, Status
 from actlab.run import Run
 from actlab.store import home
+from actlab.watching import output
 from actlab.watching.steps import parameters_of
 from actlab.watching.watcher import Watcher
 
-SHOWN_LAYERS, SHOWN_UNITS = 8, 12
+OnFrame = Callable[[int, dict[str, float]], object]
 
-_open: dict["WatchedRun", torch.optim.Optimizer] = {}
+_open: dict["WatchedRun", tuple[nn.Module, torch.optim.Optimizer | None]] = {}
 
 
 def watch(
     model: nn.Module,
-    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
+    optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None = None,
     *,
     name: str = "",
     layers: str | Sequence[str] | None = None,
     axes: Mapping[str, int] | None = None,
+    mask: MaskOf | None = None,
     steps: int | None = None,
+    every: int | None = None,
+    on_frame: OnFrame | None = None,
     rerun: bool = True,
     quiet: bool = False,
 ) -> "WatchedRun":
-    """Record a model while the caller's own loop trains it, until the `with` block or `close()`.
+    """Record a model while any loop or trainer trains it, until the `with` block or `close()`.
 
-    Steps are those of `optimizer`, or of the first of several.
+    Steps are those of `optimizer`, or else of whatever first updates the model.
     `layers` keeps only the layers under these module paths, which may hold `*`. `axes` says, by
-    such paths, along which axis a layer's units lie. `steps` is how many the loop means to take.
-    With `rerun`, the last frame runs a few recent batches through the final weights. `quiet` prints
-    faults only.
+    such paths, along which axis a layer's units lie. `mask` is given the model's arguments, and is
+    true at real positions. `steps` is how many the loop means to take, and `every` how many lie
+    between frames. `on_frame` is called with each frame's step and numbers. With `rerun`, the last
+    frame runs a few recent batches through the final weights. `quiet` prints faults only.
     """
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model: expected a torch.nn.Module, not {type(model).__name__}")
-    if isinstance(optimizer, Sequence) and optimizer:  # the others are found when they step
-        optimizer = optimizer[0]
+    index = ModuleIndex(model, layers, axes, mask)
+    if isinstance(optimizer, Sequence):  # the others are found when they step
+        optimizer = optimizer[0] if optimizer else None
     optimizer = getattr(optimizer, "optimizer", optimizer)  # inside a framework's wrapper
-    if not isinstance(optimizer, torch.optim.Optimizer):
+    if not isinstance(optimizer, torch.optim.Optimizer | None):
         raise InputError(f"optimizer: expected one of torch.optim, not {type(optimizer).__name__}")
-    if {*map(id, parameters_of(optimizer))}.isdisjoint(map(id, model.parameters())):
+    if optimizer and {*map(id, parameters_of(optimizer))}.isdisjoint(map(id, model.parameters())):
         raise InputError(
             "optimizer: it holds none of this model's parameters. Make it after the model has "
             "been built, copied or loaded"
         )
-    if steps is not None and steps < 1:
-        raise InputError(f"steps: expected at least 1, not {steps}")
-    index = ModuleIndex(model, [layers] if isinstance(layers, str) else layers, axes)
-    for earlier in [run for run, own in _open.items() if own is optimizer]:
-        earlier.close(stopped=True)  # a notebook's cell, interrupted and run again
-    return WatchedRun(index, optimizer, name=name, steps=steps, rerun=rerun, quiet=quiet)
+    for argument, count in {"steps": steps, "every": every}.items():
+        if count is not None and not (isinstance(count, Integral) and count >= 1):
+            raise InputError(f"{argument}: expected at least 1, not {count!r}")
+    for earlier, (own, stepper) in list(_open.items()):  # a notebook's cell, run again
+        if own is index.model or (optimizer and stepper is optimizer):
+            earlier.close(stopped=True)
+    run = WatchedRun(Recording(Setup(steps=steps)), name=name or type(index.model).__name__)
+    run.rerun, run.quiet, run.on_frame = rerun, quiet, on_frame
+    run.attach(index, optimizer, every)
+    return run
 
 
 class WatchedRun(Run):
     """A run that grows while the user's loop trains. A fault ends the watching, not the loop."""
 
-    def __init__(
-        self,
-        index: ModuleIndex,
-        optimizer: torch.optim.Optimizer,
-        *,
-        name: str,
-        steps: int | None,
-        rerun: bool,
-        quiet: bool,
+    rerun, quiet = True, False
+    on_frame: OnFrame | None = None
+    tentative = False  # whether it is to leave no trace unless the model is trained
+    _watcher: Watcher | None = None  # dropped on closing, so that the model is not kept alive
+
+    def attach(
+        self, index: ModuleIndex, optimizer: torch.optim.Optimizer | None, every: int | None
     ) -> None:
-        super().__init__(Recording(Setup(steps=steps)), name=name or type(index.model).__name__)
-        self._rerun, self._quiet = rerun, quiet
         self._reported: set[str] = set()
         self._failed = self._placed = False
-        watcher = Watcher(index, optimizer, self.recording, self._guard, self._on_frames)
-        # Dropped on closing, so that a finished run does not keep the model alive.
-        self._watcher: Watcher | None = watcher
-        _open[self] = optimizer
-        if watcher.alone:  # otherwise the first step shows which rank writes
+        self._announced = 0  # frames
+        self._displays: list[output.Display] = []
+        watcher = Watcher(index, optimizer, self.recording, every, self._guard, self._on_frames)
+        self._watcher, _open[self] = watcher, (index.model, optimizer)
+        if watcher.alone and not self.tentative:  # otherwise the first step shows which rank writes
             self._place()
         self._guard(watcher.start)()
+
+    @property
+    def step(self) -> int:
+        """How many updates have been made."""
+        return self._watcher.step if self._watcher else int(self.recording.steps.max(initial=0))
 
     def log(self, **values: float | Tensor) -> None:
         """Add numbers to the next frame: `val_loss`, `val_score`, or any others.
@@ -111,10 +121,10 @@ class WatchedRun(Run):
         if not (watcher := self._watcher):
             return
         try:
-            self._guard(watcher.finish, traced=True)(self._rerun, stopped)
+            self._guard(watcher.finish, traced=True)(self.rerun, stopped)
             orderly = self.status == "running" and not (stopped or self._failed)
             if orderly and not self.recording.frames:
-                watcher.note("The optimizer took no step while it was watched.")
+                watcher.note("No optimizer took a step while it was watched.")
             elif orderly and (gap := watcher.step - 1 - self.recording.frames[-1].step) > 0:
                 watcher.note(f"The last {gap} steps were not measured; pass `steps=` to watch.")
         except BaseException:  # Ctrl-C
@@ -132,32 +142,61 @@ class WatchedRun(Run):
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self.close(stopped=kind is not None)
 
+    def _ipython_display_(self) -> None:
+        self._displays.append(output.Display(self))
+
     def _on_frames(self, diverged: bool) -> None:
         watcher = self._watcher
         assert watcher is not None
         if watcher.leads and not self._placed:
             self._place()
+        if watcher.leads:
+            self._announce()
         if diverged:
             watcher.stop()
             self._end("diverged", watcher)
         else:
             self._write(self.flush)
 
+    def _announce(self) -> None:
+        """A fault in the user's callback ends nothing, not even the watching."""
+        frames, self._announced = (
+            self.recording.frames[self._announced :],
+            len(self.recording.frames),
+        )
+        try:
+            for frame in frames:
+                if self.on_frame:
+                    self.on_frame(frame.step, output.scalars(self.recording.setup, frame))
+        except Exception as error:
+            self._report("on_frame", f"on_frame raised {error!r}.")
+        self._redraw()
+
+    def _redraw(self) -> None:
+        try:
+            for display in self._displays:
+                display.update(self)
+        except Exception as error:
+            self._report("display", f"the display could not be updated: {error!r}.")
+
     def _place(self) -> None:
         self._placed = True
         self._write(lambda: self.write_to(home.new_folder()))
         if not self._writer:
             self.folder = None
-        elif self.folder and not self._quiet:
-            _say(f"Activation Lab is watching {self.name}. {_commands(self.folder)}")
+        elif self.folder and not self.quiet:
+            output.say(f"Activation Lab is watching {self.name}. {output.commands(self.folder)}")
+        if output.in_notebook() and not self.quiet:
+            self._ipython_display_()
 
     def _end(self, status: Status, watcher: Watcher) -> None:
         if self.status == "running":
             self.recording.status = status
             self._write(self.flush)
-            if not self._quiet and watcher.leads:
+            self._redraw()
+            if not self.quiet and watcher.leads and (self._placed or not self.tentative):
                 try:
-                    _say(_summary(self))
+                    output.say(output.summary(self))
                 except Exception as error:
                     self._report("verdict", f"the verdict could not be worked out: {error!r}")
 
@@ -196,39 +235,15 @@ class WatchedRun(Run):
     def _report(self, kind: str, problem: str) -> None:
         if kind not in self._reported:
             self._reported.add(kind)
-            _say(f"Activation Lab: {problem} Training is not affected.")
+            output.say(f"Activation Lab: {problem} Training is not affected.")
+
+
+def is_watched(parameters: set[int]) -> bool:
+    """Whether an open run's model holds any of the parameters with these ids."""
+    return any(not parameters.isdisjoint(map(id, own.parameters())) for own, _ in _open.values())
 
 
 @atexit.register
 def _close_all() -> None:
     for run in list(_open):
         run.close(stopped=hasattr(sys, "last_value"))  # set by an uncaught exception
-
-
-def _say(text: str) -> None:
-    """To stderr, clear of the user's results."""
-    with suppress(OSError, ValueError):  # a closed pipe is no reason to end training
-        print(printable(text), file=sys.stderr, flush=True)
-
-
-def _summary(run: Run) -> str:
-    diagnosis = run.diagnosis
-    lines = [f"Activation Lab: {STATES[diagnosis.state]}. {diagnosis.summary}"]
-    for finding in diagnosis.findings:
-        lines.append(f"  {finding.severity}: {finding.message}")
-        if finding.advice:
-            lines.append(f"    Advice (untried): {finding.advice}")
-    dead = [(layer, units) for layer, units in run.dead_units.items() if units]
-    for layer, units in dead[:SHOWN_LAYERS]:
-        more = f" and {len(units) - SHOWN_UNITS} more" * (len(units) > SHOWN_UNITS)
-        lines.append(f"  Dead in {layer}: {', '.join(map(str, units[:SHOWN_UNITS]))}{more}")
-    if len(dead) > SHOWN_LAYERS:
-        lines.append(f"  run.dead_units lists those of all {len(dead)} layers.")
-    lines += [f"  Not observed: {sentence}" for sentence in run.recording.setup.unobserved]
-    if run.folder:
-        lines.append(f"  {_commands(run.folder)}")
-    return "\n".join(lines)
-
-
-def _commands(folder: Path) -> str:
-    return f"To see it, run `actlab` and open the Runs page, or `actlab report {folder.name}`."

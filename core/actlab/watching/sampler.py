@@ -1,8 +1,8 @@
 """Fills a window from the passes that were trained on, and replays recent batches for the last."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from actlab import private_torch
 from actlab.capture import ModuleIndex, Tracer
 from actlab.capture.hooks import state_restored
-from actlab.capture.passes import Detail, Guard
+from actlab.capture.passes import Detail, ForwardPass, Guard
+from actlab.capture.sites import Site
 from actlab.capture.tensors import tensors_in
+from actlab.measure.layer import LayerStats
 from actlab.watching.checks import ACTING_ROWS, LoopChecks
 from actlab.watching.losses import LossRecord
 from actlab.watching.passes import TrainingPass
@@ -32,13 +34,18 @@ class Sampler(Tracer[TrainingPass]):
     """
 
     def __init__(
-        self, index: ModuleIndex, guard: Guard, checks: LoopChecks, on_gradient: Callable[[], None]
+        self,
+        index: ModuleIndex,
+        guard: Guard,
+        checks: LoopChecks,
+        on_gradient: Callable[[], None],
+        on_backward: Callable[[], None],
     ) -> None:
         super().__init__(index, guard)
         self.window, self.recent = Window(), ReplayBuffer()
         self.step, self.in_closure = 0, False
         self.loss: LossRecord | None = None  # of the latest batch that was fully traced
-        self._checks, self._on_gradient = checks, on_gradient
+        self._checks, self._on_gradient, self._on_backward = checks, on_gradient, on_backward
         self._graph = CallGraph()
         self._first: Batch | None = None
         self._scale = 0.0  # of the gradients accumulated since the last step
@@ -58,7 +65,7 @@ class Sampler(Tracer[TrainingPass]):
         self._forget()
 
     def new_pass(self, first: nn.Module) -> TrainingPass:
-        return TrainingPass(first, self.index.parameters, self.detail, self._guard, self._graph)
+        return TrainingPass(first, self.index, self.detail, self._guard, self._graph)
 
     def wants_pass(self) -> bool:
         """A reentrant checkpoint runs without gradients, and is trained on all the same. Of a
@@ -83,6 +90,7 @@ class Sampler(Tracer[TrainingPass]):
     def after_backward(self, total: Tensor | None) -> None:
         if self.detail.layers:
             self._checks.after_backward()
+            self._on_backward()
         self._keep([waiting for waiting in self.passes if waiting.trained], total)
 
     def check_step(self) -> None:
@@ -131,6 +139,17 @@ class Sampler(Tracer[TrainingPass]):
             self.recent.popleft()
         return window
 
+    def unscored(
+        self, calls: Iterable[tuple[tuple, dict]]
+    ) -> Generator[dict[Site, LayerStats], None, None]:
+        """The layers on each of some earlier inputs, with the weights as they stand."""
+        tracer = Tracer[ForwardPass](self.index)
+        with suppress(Exception), self._replaying(), torch.no_grad(), closing(tracer):
+            tracer.open(Detail())
+            for args, kwargs in calls:
+                self.index.model(*args, **kwargs)
+                yield tracer.passes.pop().layers
+
     def _forget(self) -> None:
         self.passes.clear()
         self._graph, self._scale = CallGraph(), 0.0
@@ -158,6 +177,7 @@ class Sampler(Tracer[TrainingPass]):
         self, passes: list[TrainingPass], total: Tensor | None, graph: CallGraph, window: Window
     ) -> tuple[LossRecord | None, float]:
         """Move passes into a window. Returns their loss, and the scale of their gradients."""
+        self.finish_pass()
         for done in passes:
             self.passes.remove(done)
             done.measure_output()
@@ -214,6 +234,7 @@ class Sampler(Tracer[TrainingPass]):
         self.open(detail)
         total, window = batch.graph.play(), Window()
         self.reset()
+        self.finish_pass()
         for waiting in self.passes:
             waiting.measure_output()
         found: dict[str, Tensor | None] = {}

@@ -1,97 +1,24 @@
-"""The optimizer's steps: counting them, choosing which to sample in a run whose length nobody
-knows, and measuring how far they move the weights."""
+"""The updates of a loop: counting them, noticing a spike, and measuring how far they move."""
 
 import math
-import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.compiler import disable, is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from actlab.capture.passes import Detail
-from actlab.capture.tensors import subsample
-from actlab.measure.layer import norm
-
-EVERY_STEP = 4  # units die within a few steps, so each of the first has a frame
-WINDOW_ROWS = 256
-WINDOW_STEPS = range(2, 33)
-PATIENCE = 10.0  # seconds that a page may wait for a frame, early in a run
-RANK_EVERY = 32  # frames
-BATCH_GAP = 31  # steps between the batches that are kept, once a run is under way
+from actlab.capture.tensors import local, subsample
+from actlab.measure.device import norms
 
 ENTRIES = 1 << 16  # of a larger layer, evenly spaced units stand for the rest
 SPIKE, JUMP = 10.0, 3.0
 ALERT_STEPS = 32  # every step is read for this long, at the start and after a spike
 EVERY = 8  # steps, otherwise
 ACCELERATOR_EVERY = 16  # reading a number from an accelerator makes the loop wait
-
-
-class Plan(NamedTuple):
-    """The steps of one window."""
-
-    start: int  # the first step of the next window
-    due: int  # its last, where the frame is taken
-
-
-def plan_after(step: int, rows_per_step: float, elapsed: float, planned: int | None) -> Plan:
-    """Gaps double, then grow with the root of the step, and at last are a hundredth of it: 18
-    frames in 2,000 steps and 210 in a million. Slow steps get more, to keep a page moving."""
-    length = math.ceil(WINDOW_ROWS / max(rows_per_step, 1))
-    length = min(max(length, WINDOW_STEPS[0]), WINDOW_STEPS[-1])
-    gap = 1.0 if step < EVERY_STEP else min(step, max(10 * math.sqrt(step), step / 100))
-    steps_in_time = max(PATIENCE, elapsed / 30) * (step + 1) / max(elapsed, 1e-9)
-    due = step + int(min(gap, max(steps_in_time, 25 * length)))
-    if planned and step < planned - 1:
-        due = min(due, planned - 1)
-    return Plan(max(step + 1, due - length + 1), due)
-
-
-class Schedule:
-    """What is done in each step, in a run of `planned` steps if that is known.
-
-    Between windows, a batch is kept now and then, so that the last frame has fresh ones.
-    """
-
-    def __init__(self, planned: int | None) -> None:
-        self.plan = Plan(0, 0)
-        self.windows = 0  # that have been closed
-        self._planned, self._started = planned or 0, time.monotonic()
-        self._next_batch = self._changed = 0
-
-    @property
-    def next_sampled(self) -> int:
-        return min(self.plan.start, self.plan.due - 1, self._next_batch)
-
-    def detail(self, step: int) -> Detail | None:
-        """What to trace in the coming step, if anything."""
-        if step < self.next_sampled:
-            return None
-        gap = max(min((step - self._changed) // 8, BATCH_GAP), step // 256) | 1
-        self._next_batch = step + gap  # an odd gap does not fall in with a cycle of batches
-        if step < self._planned:
-            self._next_batch = max(self._planned - BATCH_GAP // 2, step + 1)
-        due = step >= self.plan.due
-        return Detail(due, due and self.windows % RANK_EVERY == 0, step >= self.plan.start)
-
-    def note_change(self, step: int) -> None:
-        """The data may have changed, so fresh batches are wanted."""
-        if step - self._changed > 2 * BATCH_GAP and step >= self._planned:
-            self._next_batch = self._changed = step
-
-    def precedes_frame(self, step: int) -> bool:
-        """Whether the update that follows this step is the last before a frame."""
-        return step + 1 in (self.plan.due, self._planned) or step < EVERY_STEP
-
-    def next_plan(self, step: int, rows: int) -> Plan:
-        """After a window that ended at `step`, with so many rows."""
-        self.windows += 1
-        rows_per_step = rows / max(1, step - self.plan.start + 1)
-        return plan_after(step, rows_per_step, time.monotonic() - self._started, self._planned)
 
 
 class SpikeDetector:
@@ -111,7 +38,7 @@ class SpikeDetector:
         self.due = step + (1 if step < self._alert_until else self._every)
         if (gradient := self._weight.grad) is None or gradient.is_sparse:
             return False
-        size = torch.linalg.vector_norm(subsample(gradient, ENTRIES)).item()
+        size = torch.linalg.vector_norm(subsample(local(gradient), ENTRIES)).item()
         if math.isnan(size):
             size = math.inf  # no later reading beats it, so it counts once
         self.jumped = size > JUMP * self._level
@@ -132,18 +59,20 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 class StepHooks:
     """Counts an optimizer's steps, and calls back only around those that have been asked for.
 
+    Without an optimizer, it follows the first that steps any of the model's parameters.
     `before` is told whether the step has a closure. `other_step` hears of every other optimizer,
     and whether it takes over: one that holds all of this one's parameters is followed instead.
     """
 
     def __init__(
         self,
-        optimizer: torch.optim.Optimizer,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
         before: Callable[[bool], None],
         after: Callable[[], None],
         other_step: Callable[[torch.optim.Optimizer, bool], None],
     ) -> None:
-        self.optimizer = optimizer
+        self.optimizer, self._model = optimizer, model
         self.count = 0
         self.wake_at = 0  # `after` is called once this many steps are done
         self.sampled = True  # whether to call `before`
@@ -157,11 +86,13 @@ class StepHooks:
 
     def setting(self, name: str) -> float:
         """The highest in any group of parameters."""
-        return max(float(group.get(name) or 0) for group in self.optimizer.param_groups)
+        groups = self.optimizer.param_groups if self.optimizer else []
+        return max((float(group.get(name) or 0) for group in groups), default=math.nan)
 
     def attach(self) -> None:
         self._undo.callback(self._own_hooks.close)
-        self._follow(self.optimizer)
+        if self.optimizer:
+            self._follow(self.optimizer)
         self._undo.enter_context(register_optimizer_step_pre_hook(self._any_hook))
 
     def choose_sentinel(self) -> None:
@@ -169,10 +100,16 @@ class StepHooks:
         step, so only on the CPU: an accelerator would have to be waited for."""
         dense = [
             parameter
-            for parameter in parameters_of(self.optimizer)
-            if parameter.is_cpu and parameter.grad is not None and not parameter.grad.is_sparse
+            for parameter in (parameters_of(self.optimizer) if self.optimizer else ())
+            if parameter.is_cpu and type(parameter.grad) is Tensor and not parameter.grad.is_sparse
         ]
         self.sentinel = min(dense[:3], key=Tensor.numel, default=None)
+
+    def step_by_hand(self) -> None:
+        """The weights have been updated without an optimizer."""
+        if self.sampled:
+            self._before(False)
+        self._count()
 
     def detach(self) -> None:
         """Not inside a step, during which torch iterates over the hooks."""
@@ -191,7 +128,12 @@ class StepHooks:
 
     def _meet(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._others:
-            if {*map(id, parameters_of(self.optimizer))} <= {*map(id, parameters_of(optimizer))}:
+            held = {*map(id, parameters_of(optimizer))}
+            if self.optimizer:
+                follows = held.issuperset(map(id, parameters_of(self.optimizer)))
+            else:
+                follows = not held.isdisjoint(map(id, self._model.parameters()))
+            if follows:
                 self._follow(optimizer)
             else:
                 self._others.add(optimizer)
@@ -212,9 +154,12 @@ class StepHooks:
             return
         self._depth = max(self._depth - 1, 0)
         if not (self._depth or self._skipped):
-            self.count += 1
-            if self.count >= self.wake_at:
-                self._after()
+            self._count()
+
+    def _count(self) -> None:
+        self.count += 1
+        if self.count >= self.wake_at:
+            self._after()
 
     @property
     def finite(self) -> bool:
@@ -227,6 +172,28 @@ class StepHooks:
         return bool(getattr(self.optimizer, "found_inf", False))
 
 
+class HandUpdates:
+    """Notices updates that are made without an optimizer, from a few weights near the output."""
+
+    def __init__(self) -> None:
+        self._weight: Tensor | None = None
+        self._last = torch.empty(0)
+
+    def choose(self, model: nn.Module) -> None:
+        """After a backward pass."""
+        if self._weight is None:
+            learning = [own for own in model.parameters() if own.grad is not None]
+            self._weight = learning[-1] if learning else None
+            self.moved()
+
+    def moved(self) -> bool:
+        """Since it was last asked."""
+        if self._weight is None:
+            return False
+        before, self._last = self._last, subsample(local(self._weight), 4096).nan_to_num()
+        return before.device == self._last.device and not torch.equal(before, self._last)
+
+
 class UpdateMeter:
     """The size of the latest measured step, over the size of the weights."""
 
@@ -237,7 +204,7 @@ class UpdateMeter:
         self._before: dict[str, tuple[Tensor, Tensor]] = {}  # a view, and its copy
 
     def start(self, weights: Mapping[str, Tensor]) -> None:
-        views = {name: subsample(weight.detach(), ENTRIES) for name, weight in weights.items()}
+        views = {name: subsample(local(weight), ENTRIES) for name, weight in weights.items()}
         self._before = {name: (view, view.clone()) for name, view in views.items()}
 
     def clear(self) -> None:
@@ -245,9 +212,9 @@ class UpdateMeter:
 
     def finish(self) -> None:
         if before := self._before:
-            self.ratios = {
-                name: norm(copy.sub_(view)) / (norm(view) or math.nan)
-                for name, (view, copy) in before.items()
-            }
+            sizes = iter(
+                norms(own for view, copy in before.values() for own in (copy - view, view))
+            )
+            self.ratios = {name: next(sizes) / (next(sizes) or math.nan) for name in before}
             self.moved |= {name for name, ratio in self.ratios.items() if ratio}
             self._before = {}

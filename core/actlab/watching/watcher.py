@@ -13,10 +13,12 @@ from actlab.private_torch import calls_reported
 from actlab.recording import Recording
 from actlab.watching import batches, nans
 from actlab.watching.checks import LoopChecks
+from actlab.watching.firing import Firing
 from actlab.watching.ranks import Ranks, in_group
 from actlab.watching.recorder import Log, Recorder
 from actlab.watching.sampler import Sampler
-from actlab.watching.steps import Plan, Schedule, SpikeDetector, StepHooks, UpdateMeter
+from actlab.watching.schedule import Plan, Schedule
+from actlab.watching.steps import HandUpdates, SpikeDetector, StepHooks, UpdateMeter
 from actlab.watching.window import Window
 
 FIT_EVERY = 16  # windows, after the eighth
@@ -28,8 +30,9 @@ class Watcher:
     def __init__(
         self,
         index: ModuleIndex,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | None,
         recording: Recording,
+        every: int | None,
         guard: Guard,
         on_frames: Callable[[bool], None],
     ) -> None:
@@ -37,20 +40,29 @@ class Watcher:
         self._checks = LoopChecks(index, optimizer)
         self._after = guard(self._after_step)
         self._steps = StepHooks(
-            optimizer, guard(self._before_step), self._after_or_stop, self._checks.on_other_step
+            index.model,
+            optimizer,
+            guard(self._before_step),
+            self._after_or_stop,
+            self._checks.on_other_step,
         )
-        self._sampler = Sampler(index, guard, self._checks, self._before_update)
+        self._sampler = Sampler(
+            index, guard, self._checks, self._before_update, self._after_backward
+        )
         self._recorder, self._log = Recorder(recording, index), Log()
-        self._updates = UpdateMeter()
+        self._updates, self._by_hand = UpdateMeter(), HandUpdates()
+        self._firing = Firing()
+        self._look_for_update = guard(self._notice_update)
+        self._keep_inputs = guard(self._firing.keep)
         self._ranks = Ranks() if in_group() else None
         self._spikes: SpikeDetector | None = None
-        self._schedule = Schedule(recording.setup.steps)
+        self._schedule = Schedule(recording.setup.steps, every)
         self._baselines: dict[str, float] = {}
         self._weights: list[str] = []  # the names of those in the latest window
         self._call: tuple[tuple, dict] | None = None  # what the model was last given to train on
         self._undo = ExitStack()
         self._stopped = self._traced_nan = False
-        self._recorder.update(watched=True, optimizer=type(optimizer).__name__.lower())
+        self._recorder.update(watched=True)
         self.note(*index.scripted())
 
     @property
@@ -88,6 +100,7 @@ class Watcher:
             self._stopped, self._call = True, None
             self._steps.wake_at, self._steps.sampled, self._steps.sentinel = 0, False, None
             self._sampler.recent.clear()
+            self._firing.inputs.clear()
             if self._ranks:
                 self._ranks.leave()
 
@@ -103,6 +116,8 @@ class Watcher:
             self._recorder.update(
                 observations=seen, objective=checks.objective, pretrained=checks.pretrained
             )
+            if optimizer := self._steps.optimizer:
+                self._recorder.update(optimizer=type(optimizer).__name__.lower())
             if loss:
                 classes = tuple(map(str, range(loss.spec.classes)))
                 self._recorder.update(loss=loss.spec.name, classes=classes)
@@ -110,6 +125,8 @@ class Watcher:
 
     def finish(self, rerun: bool, abrupt: bool) -> None:
         """Take the last frame: on the final weights if possible, or else of the open window."""
+        if not (self._stopped or self._steps.optimizer):
+            self._look_for_update()
         if self._stopped:
             return
         self._sampler.close()
@@ -117,6 +134,8 @@ class Watcher:
         self._updates.finish()
         if not (abrupt and self._ranks):  # the other ranks may never come
             if window := self._last_window(rerun and not abrupt):
+                if rerun and not abrupt and self.alone:
+                    self._firing.count(window, self._sampler.unscored)
                 self._close_window(window, self.step, last=True)
             elif self._recorder.held:
                 self._log.give(self._recorder.held[-1])
@@ -137,7 +156,19 @@ class Watcher:
 
     def _on_call(self, args: tuple, kwargs: dict) -> None:
         if torch.is_grad_enabled() and not self._stopped:
+            if self._steps.optimizer is None:
+                self._look_for_update()
             self._call = args, kwargs
+            if self._firing.sparse:
+                self._keep_inputs(args, kwargs)
+
+    def _after_backward(self) -> None:
+        if self._steps.optimizer is None:
+            self._by_hand.choose(self._index.model)
+
+    def _notice_update(self) -> None:
+        if self._by_hand.moved():
+            self._steps.step_by_hand()
 
     def _before_update(self) -> None:
         """At a step's first gradient. By then every optimizer has made the previous update."""
@@ -239,6 +270,7 @@ class Watcher:
         if self._ranks:
             window, plan = self._ranks.share(window, plan)
         self._schedule.plan = plan
+        self._firing.judge(window, last=last)
         self._log.give(window, everything=last)
         self._recorder.held.append(window)
 

@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from actlab.capture.passes import ForwardPass
 from actlab.capture.sites import Site
-from actlab.measure.layer import GradientStats, LayerStats, norm
+from actlab.capture.tensors import local
+from actlab.measure.device import norms
+from actlab.measure.heads import HeadStats
+from actlab.measure.layer import GradientStats, LayerStats
 from actlab.measure.task import TaskStats
+from actlab.recording import Wiring
 from actlab.watching.losses import LossRecord
 from actlab.watching.passes import TrainingPass
 
@@ -21,6 +26,9 @@ class Window:
     layers: dict[Site, LayerStats] = field(default_factory=dict)
     ends: dict[Site, list[Site]] = field(default_factory=dict)  # see `Provenance.ends`
     residual: set[Site] = field(default_factory=set)
+    gates: set[Site] = field(default_factory=set)
+    wiring: dict[Site, Wiring] = field(default_factory=dict)
+    heads: dict[str, HeadStats] = field(default_factory=dict)
     output_weight: str = ""
     output_gradient: GradientStats = field(default_factory=GradientStats)
     by_weight: dict[str, dict[str, float]] = field(default_factory=dict)  # metric, then name
@@ -46,14 +54,17 @@ class Window:
         names = [*(site.weight for site in self.layers), self.output_weight]
         return [name for name in dict.fromkeys(names) if name]
 
-    def add_pass(self, done: TrainingPass, loss: LossRecord | None) -> None:
-        """Gradients become those of each example's own loss, however the loop scaled them."""
-        examples = (loss and loss.rows) or done.examples
-        factor = examples / loss.scale if loss and loss.scale else math.nan
-        other = Window(
+    @classmethod
+    def of(cls, done: ForwardPass, examples: int, factor: float) -> "Window":
+        """Of one pass that is over. Its gradients are multiplied by `factor`."""
+        followed = done.detail.gradients or done.detail.rank
+        window = cls(
             layers=done.layers,
-            ends=done.provenance.ends(done.layers) if done.detail.gradients else {},
+            ends=done.provenance.ends(done.layers) if followed else {},
             residual=done.provenance.residual,
+            gates=done.gates,
+            wiring={site: done.wires.wiring(site) for site in done.layers if followed},
+            heads=done.heads,
             output_weight=done.output_weight,
             output_gradient=done.output_gradient,
             batches=1,
@@ -62,14 +73,23 @@ class Window:
             left_out=set(filter(done.is_hidden, done.left_out)),
         )
         if done.output_weight:
-            other.task.add({"output_peak": done.output_peak})
-        other.task.add({"dropout": done.dropout, "batch_statistics": done.batch_statistics})
+            window.task.add({"output_peak": done.output_peak})
         if not math.isnan(done.output_cosine):
-            other.task.add({"output_cosine": done.output_cosine})
+            window.task.add({"output_cosine": done.output_cosine})
         done.output_gradient.scale(factor)
-        for stats in other.layers.values():
+        for stats in window.layers.values():
             stats.gradient.scale(factor)
             stats.examples = min(examples, stats.rows)
+        return window
+
+    def add_pass(self, done: TrainingPass, loss: LossRecord | None) -> None:
+        """Gradients become those of each example's own loss, however the loop scaled them."""
+        examples = (loss and loss.rows) or done.examples
+        other = Window.of(
+            done, examples, examples / loss.scale if loss and loss.scale else math.nan
+        )
+        other.task.add({"dropout": done.dropout, "batch_statistics": done.batch_statistics})
+        for stats in other.layers.values():
             stats.fix_signal()
         if loss:
             other.task.add(loss.overall)
@@ -81,6 +101,12 @@ class Window:
         for site, new in later.layers.items():
             if (stats := self.layers.setdefault(site, new)) is not new:
                 stats.merge(new)
+        for name, heads in later.heads.items():
+            known = self.heads.setdefault(name, heads)
+            if known is not heads and len(known.queries) == len(heads.queries):
+                known.merge(heads)
+        self.gates |= later.gates
+        self.wiring |= later.wiring
         self.ends |= later.ends
         self.residual |= later.residual
         self.by_weight = later.by_weight | self.by_weight
@@ -95,8 +121,8 @@ class Window:
     def measure_weights(
         self, metric: str, tensors: Mapping[str, Tensor | None], scale: float = 1.0
     ) -> None:
-        self.by_weight[metric] = {
-            name: norm(tensor.detach().to_dense()) / abs(scale or math.nan)
-            for name in self.weights
-            if (tensor := tensors.get(name)) is not None
+        known = {
+            name: local(own) for name in self.weights if (own := tensors.get(name)) is not None
         }
+        sizes = zip(known, norms(known.values()), strict=True)
+        self.by_weight[metric] = {name: size / abs(scale or math.nan) for name, size in sizes}

@@ -1,0 +1,167 @@
+"""Reduces activations to a few numbers a unit, on their own device, to be read back together.
+
+A *stack* is (layers, outer, units, inner): like layers go together, since a small one is mostly
+overhead, and each place along `outer` and `inner` is a row. So an image needs no copy.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from actlab.measure.device import at_least_single, largest_size, read, unit_scale
+from actlab.measure.layer import REGIONS, SAMPLE_ROWS, LayerStats
+from actlab.recording import BINS, REACH, Curve
+
+HISTOGRAM_VALUES = 8192  # a histogram is a picture; more values do not change it
+# Entries worked on at once. On a CPU they stay in the cache; anywhere, float32 counts them exactly.
+CPU_CHUNK, CHUNK = 1 << 18, 1 << 24
+
+
+@dataclass(eq=False)
+class Reduction:
+    """What was left on the device. `stats` makes statistics of it, once `tensors` have been read."""
+
+    curve: Curve
+    sizes: list[int]  # the rows of each chunk
+    exact_zeros: bool
+    tensors: list[Tensor]  # sums and extremes by chunk, then samples
+
+    def stats(self, arrays: list[np.ndarray]) -> list[LayerStats]:
+        sums, extremes, sample, *pictured = arrays
+        pre, first, offsets, squares, sizes, *below = sums.swapaxes(0, 1)  # (chunks, layers, units)
+        rows, scale = np.reshape(self.sizes, (-1, 1, 1)), extremes[:, 1, :, None]
+        with np.errstate(all="ignore"):
+            means = (offsets + rows * first) / scale
+            squares = (squares + first * (2 * offsets + rows * first)) / scale**2
+            sizes = means if self.curve.low >= 0 and not self.exact_zeros else sizes / scale
+            totals = np.array([pre, means, sizes, squares]).sum(axis=1).swapaxes(0, 1)
+        total, counted = sum(self.sizes), [own.sum(axis=0) for own in below]
+        counts = _regions(self.curve, counted[: len(self.curve.segments) - 1], total, totals[:, 0])
+        if self.exact_zeros:  # where it is zero it is off, whatever its curve says
+            counts[:, 0] = counted[-1]
+            counts[:, [1, 3]] = np.maximum(counts[:, [1, 3]], counts[:, :1])
+        pictures = (
+            _histograms(pictured[0], pictured[1], self.curve) if pictured else [None] * len(counts)
+        )
+        parts = zip(
+            counts, totals, extremes[:, 0].max(axis=0).tolist(), sample, pictures, strict=True
+        )
+        return [LayerStats(self.curve, total, total, *own) for own in parts]
+
+
+def reduce_layers(
+    pre: Tensor, out: Tensor, curve: Curve, *, histograms: bool, exact_zeros: bool = False
+) -> Reduction:
+    """Of stacks of pre-activations and outputs. With `exact_zeros` the outputs are not the curve's
+    own, as after a gate, and their zeros are counted."""
+    sums, extremes, sizes = [], [], []
+    signed = exact_zeros or curve.low < 0
+    for x, y in zip(_chunks(pre), _chunks(out), strict=True):
+        x, y = at_least_single(x), at_least_single(y)
+        peak = y.amax((1, 2, 3))
+        scale = unit_scale(torch.maximum(peak, -y.amin((1, 2, 3))) if signed else peak)
+        work = y * scale.view(-1, 1, 1, 1)
+        # From the first row, so that a unit that hardly varies keeps its digits.
+        first = work[:, :1, :, :1].clone()
+        size = _sum(work.abs()) if signed else first[:, 0, :, 0]
+        own = [_sum(x), first[:, 0, :, 0], _sum(work.sub_(first)), _sum(work.square_()), size]
+        own += _below(x, curve, work)
+        own += [_sum(torch.eq(y, 0, out=work))] if exact_zeros else []
+        sums.append(torch.stack(own))
+        extremes.append(torch.stack([peak, scale]))
+        sizes.append(y.shape[1] * y.shape[3])
+    rows = max(1, HISTOGRAM_VALUES // pre.shape[2])
+    samples = [(pre, SAMPLE_ROWS), *[(pre, rows), (out, rows)] * histograms]
+    kept = [at_least_single(some_rows(*own)).clone() for own in samples]
+    return Reduction(curve, sizes, exact_zeros, [torch.stack(sums), torch.stack(extremes), *kept])
+
+
+def measure_layers(pre: Tensor, out: Tensor, curve: Curve, *, histograms: bool) -> list[LayerStats]:
+    """At once, of (layers, rows, units)."""
+    reduced = reduce_layers(pre[..., None], out[..., None], curve, histograms=histograms)
+    return reduced.stats(read(reduced.tensors))
+
+
+def count_regions(pre: Tensor, curve: Curve) -> np.ndarray:
+    """Rows on which each unit lay in each region: (rows, units) to (REGIONS, units)."""
+    stack = pre[None, ..., None]
+    below = read(_below(stack, curve, torch.empty_like(stack)))
+    return _regions(curve, below, len(pre), np.empty((1, pre.shape[1])))[0]
+
+
+def some_rows(stack: Tensor, count: int) -> Tensor:
+    """At most so many, evenly spaced: (layers, rows, units)."""
+    stack = stack[:, :: max(1, stack.shape[1] // count)][:, :count]
+    if stack.shape[3] == 1:
+        return stack[..., 0]
+    each = max(1, count // stack.shape[1])
+    stride = max(1, stack.shape[3] // each) | 1  # an even one would run down one edge of an image
+    return stack[..., stride // 3 :: stride][..., :each].transpose(2, 3).flatten(1, 2)
+
+
+def gram_of(rows: Tensor) -> Tensor:
+    """Of (rows, units), along whichever are fewer, up to a factor."""
+    rows = rows.double() if rows.is_cpu else at_least_single(rows)
+    rows = rows * unit_scale(largest_size(rows))
+    return rows.T @ rows if len(rows) >= rows.shape[1] else rows @ rows.T
+
+
+def rank_of(gram: np.ndarray) -> float:
+    """The effective rank: the exponential of the entropy of the singular values."""
+    if not np.isfinite(gram).all():
+        return math.nan
+    singular = torch.linalg.eigvalsh(torch.from_numpy(gram)).clamp(min=0).sqrt()
+    if singular.sum() == 0:
+        return 0.0
+    return math.exp(torch.special.entr(singular / singular.sum()).sum())
+
+
+def effective_rank(out: Tensor) -> float:
+    return rank_of(*read([gram_of(out)]))
+
+
+def _chunks(stack: Tensor) -> Iterator[Tensor]:
+    most = CPU_CHUNK if stack.is_cpu else CHUNK
+    if stack.numel() <= most:
+        yield stack
+        return
+    for part in stack.split(max(1, most * stack.shape[1] // stack.numel()), dim=1):
+        yield from part.split(max(1, CHUNK * part.shape[3] // part.numel()), dim=3)
+
+
+def _sum(stack: Tensor) -> Tensor:
+    return stack.sum((1, 3)) if stack.shape[3] > 1 else stack[..., 0].sum(1)
+
+
+def _below(pre: Tensor, curve: Curve, work: Tensor) -> list[Tensor]:
+    """Rows below the end of each segment but the last. Comparing into floats and summing those is
+    several times faster than summing booleans."""
+    ends = ((torch.le if own.closed else torch.lt, own.end) for own in curve.segments[:-1])
+    return [_sum(compare(pre, end, out=work)) for compare, end in ends]
+
+
+def _regions(curve: Curve, below: list[np.ndarray], rows: int, like: np.ndarray) -> np.ndarray:
+    """(layers, REGIONS, units), from counts that are each (layers, units), as `like` is."""
+    return _region_matrix(curve.segments) @ np.stack([*below, np.full_like(like, rows)], axis=1)
+
+
+@lru_cache(maxsize=256)
+def _region_matrix(segments: tuple) -> np.ndarray:
+    """Turns counts below each segment's end into counts in each region."""
+    inside = np.array([[getattr(s, region) for s in segments] for region in REGIONS], dtype=float)
+    return -np.diff(inside, axis=1, append=0)
+
+
+def _histograms(pre: np.ndarray, out: np.ndarray, curve: Curve) -> np.ndarray:
+    """(layers, 2, BINS). NaN goes into one more bin, which is dropped."""
+    counts = []
+    for values, (low, high) in ((pre, (-REACH, REACH)), (out, curve.span)):
+        places = ((values - low) * (BINS / (high - low))).clip(0, BINS - 1)
+        bins = np.where(np.isnan(places), BINS, places).astype(np.intp).reshape(len(values), -1)
+        counts.append([np.bincount(own, minlength=BINS)[:BINS] for own in bins])
+    return np.array(counts, dtype=np.float32).swapaxes(0, 1)

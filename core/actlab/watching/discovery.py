@@ -1,0 +1,84 @@
+"""Watches each model that a script trains, without being told of any."""
+
+import gc
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from actlab.capture import ModuleIndex
+from actlab.recording import Recording
+from actlab.watching import output
+from actlab.watching.run import WatchedRun, is_watched
+from actlab.watching.steps import parameters_of
+
+MOST_RUNS = 20  # of one script; beyond that it is a search, or trains a copy in every step
+
+
+class Discovery:
+    """Is told of each new optimizer, and of a backward pass that comes before any."""
+
+    def __init__(self, script: str, layers: list[str] | None, every: int | None) -> None:
+        self._script, self._layers, self._every = Path(script).name, layers, every
+        self._process = os.getpid()
+        self._known = False  # whether a model was being watched already
+        self.runs: list[WatchedRun] = []
+
+    def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        self._watch(parameters_of(optimizer))
+
+    def on_backward(self) -> None:
+        self._watch(
+            own for own in gc.get_objects() if _is(own, nn.Parameter) and own.grad is not None
+        )
+
+    def finish(self, *, stopped: bool) -> None:
+        if os.getpid() != self._process:
+            return
+        # The script may have called `watch` itself.
+        replaced = self._known or any(run.status != "running" for run in self.runs)
+        for run in self.runs:
+            run.close(stopped=stopped)
+        if not (any(run.recording.frames for run in self.runs) or replaced):
+            output.say(f"Activation Lab saw no torch.nn.Module being trained in {self._script}.")
+
+    def _watch(self, parameters: Iterable[Tensor]) -> None:
+        if os.getpid() != self._process or len(self.runs) >= MOST_RUNS:
+            return
+        held = {*map(id, parameters)}
+        if is_watched(held):
+            self._known = True
+            return
+        models = _models(held)
+        for run in self.runs if models else ():
+            if run.step:  # its training is over, and it must not keep its model alive
+                run.close()
+        for model in models[: MOST_RUNS - len(self.runs)]:
+            index = ModuleIndex(model, self._layers)
+            run = WatchedRun(Recording(), name=f"{self._script}: {type(index.model).__name__}")
+            run.tentative = True
+            run.attach(index, None, self._every)
+            self.runs.append(run)
+        if len(self.runs) >= MOST_RUNS:
+            output.say(f"Activation Lab watches only the first {MOST_RUNS} models of a script.")
+
+
+def _is(value: object, kind: type) -> bool:
+    """`isinstance` would ask lazy modules and dead proxies for their class, and wake them."""
+    return issubclass(type(value), kind)
+
+
+def _models(held: set[int]) -> list[nn.Module]:
+    """The outermost modules that hold any of these parameters, largest first. One that only wraps
+    or shares another's parameters is no model of its own."""
+    modules = [own for own in gc.get_objects() if _is(own, nn.Module) and "_modules" in vars(own)]
+    inner = {id(child) for module in modules for child in module.children()}
+    outermost = [(m, {*map(id, m.parameters())}) for m in modules if id(m) not in inner]
+    models, taken = [], set[int]()
+    for module, own in sorted(outermost, key=lambda pair: -len(pair[1])):
+        if own & held - taken:
+            models.append(module)
+            taken |= own
+    return models

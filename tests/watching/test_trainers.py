@@ -1,0 +1,259 @@
+"""Trainers, scripts, loggers and notebooks, with nothing written for any one of them."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import actlab
+from actlab.store import home as shelves
+
+frameworks = pytest.mark.xdist_group("frameworks")  # they are slow to import
+
+
+@frameworks
+def test_under_hugging_faces_trainer_with_padding_and_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+    from transformers import BertConfig, BertForSequenceClassification, Trainer, TrainingArguments
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32}
+    model = BertForSequenceClassification(
+        BertConfig(vocab_size=20, num_hidden_layers=1, hidden_act="relu", **sizes)
+    )
+    words, first = model.bert.embeddings.word_embeddings.weight.data, model.bert.encoder.layer[0]
+    words[:, 0], words[0, 0] = -0.1, 0.1
+    first.intermediate.dense.weight.data[16:], first.intermediate.dense.bias.data[:16] = (
+        torch.eye(16)[0],
+        1,
+    )
+    tokens = F.pad(torch.randint(1, 20, (64, 8), dtype=torch.long), (0, 24))
+    rows = [{"input_ids": own, "attention_mask": own > 0, "labels": own[0] % 2} for own in tokens]
+    arguments = TrainingArguments(
+        tmp_path,
+        max_steps=20,
+        gradient_accumulation_steps=2,
+        save_strategy="no",
+        use_cpu=True,
+        disable_tqdm=True,
+    )
+    with SummaryWriter(tmp_path / "board") as board:
+
+        def log(step, scalars):
+            for name, value in scalars.items():
+                board.add_scalar(name, value, step)
+
+        with actlab.watch(model, every=5, on_frame=log) as run:
+            Trainer(model, arguments, train_dataset=rows).train()
+    name = "bert.encoder.layer.0.intermediate.intermediate_act_fn"
+    assert run.history.step.tolist() == [0, 5, 10, 15, 20]
+    assert (run.recording.setup.optimizer, run.recording.setup.unobserved) == ("adamw", ())
+    assert run.dead_units[name] == list(range(16, 32))
+    assert set(run.attention.layer) == {"bert.encoder.layer.0.attention.self"}
+    written = EventAccumulator(str(tmp_path / "board")).Reload()
+    assert [(own.step, own.value) for own in written.Scalars(f"dead/{name}")][-1] == (20, 0.5)
+    assert [own.value for own in written.Scalars("loss")] == pytest.approx(
+        run.history.loss.tolist()
+    )
+
+
+@frameworks
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_a_llama_equals_hooks_and_its_own_attention(attention):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(
+        vocab_size=20, num_hidden_layers=2, intermediate_size=48, initializer_range=0.3, **sizes
+    )
+    model = LlamaForCausalLM(config).eval()
+    model.set_attn_implementation(attention)
+    model.model.layers[1].mlp.up_proj.weight.data[:5] = 0
+    batch = {
+        "input_ids": torch.randint(20, (4, 9)),
+        "attention_mask": torch.arange(9) < torch.tensor([[9], [4], [6], [9]]),
+    }
+    run, read = actlab.inspect(model, [batch]), []
+    for block in model.model.layers:
+        block.mlp.down_proj.register_forward_pre_hook(lambda _, args: read.append(args[0]))
+    model.set_attn_implementation("eager")
+    weights = model(**batch, output_attentions=True).attentions
+    real = [own[batch["attention_mask"]] for own in read]
+    assert run.layers.act_max.tolist() == pytest.approx(
+        [own.max().item() for own in real], rel=1e-4
+    )
+    assert list(run.dead_units.values()) == [[], [0, 1, 2, 3, 4]]
+    counted = batch["attention_mask"] & (torch.arange(9) > 0)
+    entropy = [torch.special.entr(own).sum(-1).transpose(1, 2)[counted].mean(0) for own in weights]
+    assert run.attention.entropy.tolist() == pytest.approx(torch.cat(entropy).tolist(), rel=1e-3)
+
+
+@frameworks
+@pytest.mark.filterwarnings("ignore")
+def test_under_lightning(mlp, batch):
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def training_step(self, rows):
+            return F.cross_entropy(self.net(rows[0]), rows[1])
+
+        validation_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.02)
+
+    task, rows = Task(), torch.utils.data.DataLoader([batch() for _ in range(40)], None)
+    quiet = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    with actlab.watch(task) as run:
+        lightning.Trainer(max_epochs=3, accelerator="cpu", **quiet).fit(task, rows, rows)
+    assert (run.recording.names, run.history.step.iloc[-1], run.verdict) == (
+        ["net.1", "net.3"],
+        120,
+        "healthy",
+    )
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_updates_by_hand_give_the_frames_that_sgd_gives(mlp, batch, loop, through_data):
+    model = mlp()
+    with actlab.watch(model) as by_hand:
+        for _ in range(150):
+            x, y = batch()
+            F.cross_entropy(model(x), y).backward()
+            for weight in model.parameters():
+                (weight.data if through_data else weight.detach()).add_(weight.grad, alpha=-0.3)
+            model.zero_grad()
+    torch.manual_seed(0)
+    model = mlp()
+    with actlab.watch(model, optimizer := torch.optim.SGD(model.parameters(), 0.3)) as usual:
+        loop(model, optimizer, 150)
+    assert by_hand.layers.equals(usual.layers)
+    assert by_hand.state == usual.state == "healthy"
+
+
+def test_raw_tensors_are_shown_how_to_be_wrapped():
+    with pytest.raises(actlab.InputError, match=r"(?s)not list.*class Net\(torch.nn.Module\)"):
+        actlab.watch([torch.randn(3, 3, requires_grad=True)])
+
+
+def test_a_fault_in_on_frame_ends_nothing(mlp, loop, capsys):
+    model = mlp()
+    with actlab.watch(model, on_frame=lambda *_: 1 / 0) as run:
+        loop(model, torch.optim.Adam(model.parameters()), 30)
+    assert (run.status, capsys.readouterr().err.count("on_frame raised")) == ("finished", 1)
+
+
+def test_a_notebooks_display_is_updated_in_place(mlp, loop, monkeypatch):
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell, shown = InteractiveShell.instance(), []
+    monkeypatch.setattr(shell, "kernel", SimpleNamespace(), raising=False)
+    monkeypatch.setattr(
+        shell.display_pub, "publish", lambda data, **more: shown.append((data, more))
+    )
+    model = mlp()
+    with actlab.watch(model):
+        loop(model, torch.optim.Adam(model.parameters(), 0.02), 120)
+    InteractiveShell.clear_instance()
+    assert len({more["transient"]["display_id"] for _, more in shown}) == 1
+    assert [more.get("update", False) for _, more in shown][:3] == [False, True, True]
+    assert "Step 120" in shown[-1][0]["text/html"]
+
+
+SCRIPT = """
+import os, sys
+os.environ["OMP_NUM_THREADS"] = "1"
+import torch, helper
+torch.manual_seed(0)
+for rate in (0.01, 3.0):
+    model = helper.build()
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    for step in range(120):
+        x = torch.randn(64, 8)
+        loss = torch.nn.functional.cross_entropy(model(x), x[:, :3].argmax(1))
+        optimizer.zero_grad(); loss.backward(); optimizer.step()
+    print(loss.item())
+torch.optim.SGD(helper.build().parameters())  # never used
+print(__name__, sys.argv[1:], torch.get_num_threads(), torch.rand(1))
+sys.exit(7)
+"""
+HELPER = """
+from torch import nn
+def build():
+    hidden = nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU()
+    return nn.Sequential(*hidden, nn.Linear(32, 3))
+"""
+BY_HAND = """
+import torch, helper
+model = helper.build()
+for step in range(30):
+    model(torch.randn(8, 8)).square().mean().backward()
+    for weight in model.parameters():
+        weight.data -= 0.1 * weight.grad
+        weight.grad = None
+raise KeyError("mine")
+"""
+
+
+def both_ways(folder, script):
+    (folder / "train.py").write_text(script)
+    (folder / "helper.py").write_text(HELPER)
+    line = [os.fspath(folder / "train.py"), "--every", "3", "--help"]
+    watching = [sys.executable, "-c", "from actlab.cli import app; app()", "watch"]
+    started = [
+        subprocess.Popen(
+            [*before, *line], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        )
+        for before in ([sys.executable], watching)
+    ]
+    return [(*own.communicate(), own.returncode) for own in started]
+
+
+def test_a_script_is_run_unchanged_and_each_of_its_models_is_watched(tmp_path):
+    (plain, _, code), (watched, said, same_code) = both_ways(tmp_path, SCRIPT)
+    assert (watched, same_code) == (plain, code) and code == 7
+    runs = sorted(map(actlab.load, shelves.folders()), key=lambda run: run.created)
+    assert [run.verdict for run in runs] == ["healthy", "dying_units"], said
+    assert [run.history.step.iloc[0] for run in runs] == [0, 0]
+
+
+def test_a_script_without_an_optimizer_that_fails_keeps_its_traceback(tmp_path):
+    (_, traceback, code), (_, said, same_code) = both_ways(tmp_path, BY_HAND)
+    assert traceback in said and code == same_code == 1
+    (run,) = map(actlab.load, shelves.folders())
+    assert (run.status, run.recording.names) == ("stopped", ["1", "3"])
+
+
+def test_under_fsdp2(tmp_path, mlp, loop):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/meet", world_size=1, rank=0)
+    try:
+        runs = []
+        for sharded in (False, True):
+            torch.manual_seed(0)
+            model = nn.Sequential(mlp())
+            for part in (model[0][0], model) if sharded else ():
+                fully_shard(part)
+            with actlab.watch(model, steps=30, rerun=False) as run:
+                loop(model, torch.optim.Adam(model.parameters(), 0.02), 30)
+            runs.append(
+                run.layers[["layer", "sparsity", "pre_grad_rms", "weight_norm", "update_ratio"]]
+            )
+    finally:
+        torch.distributed.destroy_process_group()
+    assert runs[1].layer.tolist() == runs[0].layer.tolist() and not run.recording.setup.unobserved
+    torch.testing.assert_close(
+        *(own.iloc[:, 1:].to_numpy() for own in runs), equal_nan=True, rtol=1e-4, atol=0
+    )
