@@ -79,6 +79,18 @@ def test_format_2_opens_whole(tmp_path):
         pd.testing.assert_frame_equal(getattr(run, name)[list(saved)], saved, check_dtype=False)
 
 
+def test_format_3_opens_whole(tmp_path):
+    with zipfile.ZipFile(FORMAT_1.with_name("format-3.zip")) as zipped:
+        zipped.extractall(tmp_path)
+    run = load(FORMAT_1.with_name("format-3.zip"))
+    wiring = run.recording.setup.layers[0].wiring
+    assert (wiring.fed_by, wiring.read_by) == (("0.linear1.weight",), ("0.linear2.weight",))
+    assert run.units.rows_since_fired.max() > 0
+    for name in ("history", "layers", "units", "attention"):
+        saved = pd.read_csv(tmp_path / f"{name}.csv", dtype={"layer": str})
+        pd.testing.assert_frame_equal(getattr(run, name)[list(saved)], saved, check_dtype=False)
+
+
 def test_a_data_file_keeps_the_checksum_that_format_1_saved():
     """Otherwise `run.data()` would take the file for a changed one."""
     run = train(Experiment(dataset=FORMAT_1.with_name("format-1-data.csv"), steps=0))

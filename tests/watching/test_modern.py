@@ -349,6 +349,12 @@ def test_whether_an_initialisation_is_sound(activation, gain, bias, state, tmp_p
     assert all(f'id="chart-{finding.chart}"' in page for finding in run.findings)
 
 
+def test_a_backbones_last_rectifier_is_inspected():
+    model = nn.Sequential(nn.Conv2d(1, 6, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
+    model[0].bias.data = torch.tensor([0.0, 0, -50, 0, 0, 0])
+    assert actlab.inspect(model, torch.randn(16, 1, 8, 8)).dead_units == {"1": [2]}
+
+
 def test_a_large_model_is_shown_by_module_and_worst_first(tmp_path):
     blocks = [
         nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.ReLU()) for _ in range(20)

@@ -1,7 +1,7 @@
 """Follows tensors that are a function of one other, number by number.
 
-An activation may be written as several operations, such as `relu(x).square()`. It is whole only when
-something else consumes it, so it is measured then: as the next layer reads it.
+An activation may be written as several operations, such as `relu(x).square()`. It is whole only
+when something else consumes it, so it is measured then: as the next layer reads it.
 """
 
 from collections.abc import Callable, Hashable
@@ -104,7 +104,7 @@ class Expressions:
         return expression
 
     def extended(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Expression | None:
-        """The result of a call of one of ELEMENTWISE, if its arguments are of one root or constant."""
+        """The result of an elementwise call, if its arguments are of one root or constant."""
         given = tensors_in((args, kwargs))
         operands = given[:1] if name in CASTS else [own for own in given if not self._constant(own)]
         if not operands:

@@ -86,7 +86,8 @@ class Finder:
             return
         gated = self._gated(inputs) if name in PRODUCTS and place.path is not None else None
         for tensor in () if gated else inputs:
-            self._consume(call, tensor, outputs[0], place)
+            if self._provenance.get(tensor):
+                self._consume(call, tensor, outputs[0], place)
         for output in outputs:
             self._expressions.forget(output)
         if place.path is not None:
@@ -170,8 +171,8 @@ class Finder:
         """From here on, the result counts as this site's."""
         origin, site = self._provenance.get(result) or pre.origin, pre.site
         self._provenance[result] = origin._replace(
-            axis=pre.axis, pre_activation=False, inline="", squashed=True, direct=False, first_row=-1,
-            sites=origin.sites - without | {site},
+            axis=pre.axis, pre_activation=False, inline="", squashed=True, direct=False,
+            first_row=-1, sites=origin.sites - without | {site},
         )  # fmt: skip
         self._pass.enlist(site, pre.origin, outside=place.path is None)
 
@@ -283,10 +284,10 @@ class Finder:
         self.nonlinear = True
         for tensor in (output, output if lane is None else lane):
             self._pass.wires.start(pre.site, tensor, pre.axis, feeds)
-        if self._index.wanted(pre.site):
-            self._pass.measure(pre, activated, output, code=code)
-        else:
+        if not self._index.wanted(pre.site):
             self._pass.left_out.add(pre.site)
+        elif pre.site not in self._pass.detail.skipped:
+            self._pass.measure(pre, activated, output, code=code)
 
     def _glu(self, call: Call, place: Place) -> None:
         x, origin = call.args[0], self._provenance.get(call.args[0])
@@ -318,6 +319,9 @@ class Finder:
             current.meter.add_heads(path or "attention", reduced)
         elif name in recurrent.NAMES:
             self._read_by_layer(inputs, "", -1)
+            self.nonlinear = True
+            if any(site.module == path and site.label for site in current.detail.skipped):
+                return
             with torch.no_grad():
                 for gate in recurrent.gates(name, call.func, call.args, call.result):
                     self._measure_gate(gate, path)
@@ -368,7 +372,8 @@ class Finder:
             if origin.inline and tensor.is_floating_point() and origin.inline not in SELECTIONS:
                 self._pass.unobserved.append(
                     f"The activation after {self._index.layer_of(origin.weight)} is written with "
-                    f"{origin.inline} and other tensors; put it in a module of its own to have it measured."
+                    f"{origin.inline} and other tensors; put it in a module of its own to have "
+                    "it measured."
                 )
             elif origin.pre_activation and place and not self.nonlinear:
                 self._measure_linear(tensor, Place(place.path))

@@ -15,7 +15,7 @@ from actlab.measure.reduce import Reduction, gram_of, rank_of, reduce_layers, so
 from actlab.recording import Curve
 
 RANK_ROWS = 128  # the cost grows with their cube
-SMALL = 1 << 14  # entries; such layers wait, to be reduced together
+SMALL = 1 << 15  # entries; such layers wait, to be reduced together
 WAITING = 1 << 20
 
 

@@ -41,7 +41,7 @@ class Mask:
         return self.real.T.flatten().nonzero().flatten()
 
     def rows(self, tensor: Tensor, axis: int) -> Tensor | None:
-        """The real rows of a tensor with its units along `axis`. None if all are, or it does not fit."""
+        """The real rows of a tensor with units along `axis`. None if all are, or it is no fit."""
         shape, own = tuple(tensor.movedim(axis, -1).shape[:-1]), tuple(self.real.shape)
         if len(own) == 2 and shape == own[::-1] and (self.time_first or shape != own):
             rows = self._rows_by_time

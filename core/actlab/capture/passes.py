@@ -36,6 +36,7 @@ class Detail:
     gradients: bool = False
     rank: bool = False
     layers: bool = True  # without it, only what goes into the model and comes out is followed
+    skipped: frozenset[Site] = frozenset()  # that have had rows enough
 
 
 class Call(NamedTuple):
@@ -77,7 +78,7 @@ class ForwardPass:
 
     @cached_property
     def layers(self) -> dict[Site, LayerStats]:
-        """Once the pass and its gradients are over. An activation on the output is no hidden layer."""
+        """The hidden ones, once the pass and its gradients are over."""
         found = self._readings
         layers = {
             s: found.layers[s] for s in self._sites if s in found.layers and self.is_hidden(s)
@@ -96,6 +97,10 @@ class ForwardPass:
 
     def is_hidden(self, site: Site) -> bool:
         return site in self.fed or not (site in self.final or site in self.tentative)
+
+    def count_features(self) -> None:
+        """Take rectifiers on the output for hidden layers, as in a backbone without its head."""
+        self.final -= {site for site, own in self._readings.layers.items() if own.curve.rectifier}
 
     def enlist(self, site: Site, origin: Origin | None, *, outside: bool) -> None:
         self._sites[site] = None
@@ -141,8 +146,8 @@ class ForwardPass:
     def measure(
         self, pre: PreActivation, activated: Tensor, output: Tensor, code: bool = False
     ) -> None:
-        """`output` is what the next layer reads, which after a gate is not what was `activated`. Of a
-        `code` only the output is known."""
+        """`output` is what the next layer reads, which after a gate is not what was `activated`.
+        Of a `code` only the output is known."""
         mask, real = self.padding.mask, 1.0
         if mask and (rows := mask.rows(output, pre.axis)) is not None:
             x, out = (as_rows(own, pre.axis)[rows][None, ..., None] for own in (pre.values, output))

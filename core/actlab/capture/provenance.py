@@ -201,7 +201,7 @@ def _ancestors(origins: Iterable[Origin]) -> int:
 
 
 def _part(origin: Origin, whole: Tensor, part: Tensor) -> Origin:
-    """One matrix often feeds several activations, as the gates of an LSTM. Each is told by its place."""
+    """One matrix may feed several activations, as in an LSTM. Each is told by its place."""
     if not (
         origin.pre_activation
         and -origin.axis <= part.ndim

@@ -1,4 +1,4 @@
-"""The gates inside PyTorch's fused recurrent layers and cells, worked out again from their outputs."""
+"""The gates in PyTorch's fused recurrent layers and cells, worked out again from the outputs."""
 
 import warnings
 from collections.abc import Callable, Iterator

@@ -71,7 +71,7 @@ def of_function(name: str, func: Callable, args: tuple, kwargs: dict) -> Activat
 
 
 def of_expression(function: Function, key: Hashable) -> Activation | None:
-    """One that is written as several operations. It takes the name of any usual one that it equals."""
+    """One written as several operations. It takes the name of any usual one that it equals."""
     if key not in _expressions:
         if len(_expressions) > 256:
             _expressions.clear()

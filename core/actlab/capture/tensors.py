@@ -10,6 +10,8 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+SEQUENCES, PLAIN = (list, tuple), frozenset({int, float, bool, str, type(None)})
+
 
 class TensorMap(Generic[T]):
     """A value per tensor. Nothing is set on the tensor, and it is freed when it would have been."""
@@ -28,9 +30,15 @@ class TensorMap(Generic[T]):
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for part in value for tensor in tensors_in(part)]
-    if value is None or isinstance(value, int | float | str | type):
+    if isinstance(value, SEQUENCES):
+        found: list[Tensor] = []
+        for part in value:
+            if type(part) not in PLAIN:
+                found += [part] if isinstance(part, Tensor) else tensors_in(part)
+        return found
+    if type(value) is dict:
+        return tensors_in(list(value.values())) if value else []
+    if type(value) in PLAIN or isinstance(value, type):
         return []
     if isinstance(value, Mapping):
         return tensors_in(list(value.values()))

@@ -10,7 +10,7 @@ MOST = 0.75  # of a layer's heads
 
 
 def saturated_attention(e: Evidence) -> Cause | None:
-    """Hard attention can be just what a task needs, so it is a warning only if it was never soft."""
+    """A task may need hard attention, so it is a warning only if it was never soft."""
     layers, entropy = e.setup.attention, e.recording.by_head("relative_entropy")
     known = np.flatnonzero(np.isfinite(entropy).any(axis=1))
     if not len(known):

@@ -30,7 +30,7 @@ def diagnose_inspection(e: Evidence) -> Diagnosis:
 
 
 def _judged(e: Evidence) -> list[tuple[Cause, bool]]:
-    """Each cause, and whether it is plain. Trained weights may rightly be sparse, sharp or large."""
+    """Each cause, and whether it is plain. Trained weights may rightly be sparse or large."""
     fresh = not e.setup.pretrained
     main = np.array([not layer.residual for layer in e.setup.layers], dtype=bool)
     blocked = highest(e.now("off")[main]) >= flat.BLOCKED or bool(

@@ -92,9 +92,10 @@ WHAT = {
     "attention": What(
         "saturation", "attention",
         "Attention is saturated in {layers:layers}: {heads:heads} of {layers[0]} put nearly all "
-        "weight on one key. Its entropy is {entropy:fig} of the most, and logits reach {logit:fig}.",
+        "weight on one key. Its entropy is {entropy:fig} of the most, and logits reach "
+        "{logit:fig}.",
     ),
-    "not_finite": What("exploding_gradients", "signal", "Its numbers are not finite{layers:first}."),
+    "not_finite": What("exploding_gradients", "signal", "It gives NaN or infinity{layers:first}."),
     "signal_grows": What("exploding_gradients", "signal", "The signal grows" + _FORWARD),
     "signal_fades": What("vanishing_gradients", "signal", "The signal fades" + _FORWARD),
     "lie_dead": What("dying_units", "dead", _DEAD),
@@ -255,7 +256,7 @@ WHY = {
         "The logits grew that large in training.",
         "Lower the learning rate, add a warm-up, or normalise queries and keys.",
     ),
-    "not_finite": Why("", "Look for NaN in the inputs and the weights, and for an overflow in 16 bits."),
+    "not_finite": Why("", "Look for NaN in the inputs and weights, and for an overflow in 16 bits."),
     "as_trained": Why(
         "That is on these rows; other data may use them.",
         "Check that the inputs are prepared as they were in training. Before more training, "

@@ -71,8 +71,8 @@ def no_nonlinearity(e: Evidence) -> Cause | None:
 
 
 def lost_plasticity(e: Evidence) -> Cause | None:
-    """Long after the first learning, units go on falling dormant and the rank goes on falling, while
-    the loss gets no better. Every network loses some of both at the start."""
+    """Long after the first learning, units go on falling dormant and the rank goes on falling,
+    while the loss gets no better. Every network loses some of both at the start."""
     if e.step < LONG_RUN or not e.curves or e.diverged:
         return None
     early, late = (e.steps >= e.step / 50) & (e.steps <= e.step / 4), e.steps >= 0.6 * e.step

@@ -19,12 +19,12 @@ from actlab.recording import BINS, REACH, Curve
 
 HISTOGRAM_VALUES = 8192  # a histogram is a picture; more values do not change it
 # Entries worked on at once. On a CPU they stay in the cache; anywhere, float32 counts them exactly.
-CPU_CHUNK, CHUNK = 1 << 18, 1 << 24
+CPU_CHUNK, CHUNK = 1 << 18, 1 << 23
 
 
 @dataclass(eq=False)
 class Reduction:
-    """What was left on the device. `stats` makes statistics of it, once `tensors` have been read."""
+    """What was left on the device. `stats` makes statistics of it, once `tensors` are read."""
 
     curve: Curve
     sizes: list[int]  # the rows of each chunk
@@ -65,11 +65,11 @@ def reduce_layers(
         x, y = at_least_single(x), at_least_single(y)
         peak = y.amax((1, 2, 3))
         scale = unit_scale(torch.maximum(peak, -y.amin((1, 2, 3))) if signed else peak)
-        work = y * scale.view(-1, 1, 1, 1)
         # From the first row, so that a unit that hardly varies keeps its digits.
-        first = work[:, :1, :, :1].clone()
-        size = _sum(work.abs()) if signed else first[:, 0, :, 0]
-        own = [_sum(x), first[:, 0, :, 0], _sum(work.sub_(first)), _sum(work.square_()), size]
+        first = y[:, :1, :, :1] * (factor := scale.view(-1, 1, 1, 1))
+        work = torch.addcmul(-first, y, factor)
+        own = [_sum(x), first[:, 0, :, 0], _sum(work), _sum(work.mul_(work))]
+        own.append(_sum(torch.abs(y, out=work).mul_(factor)) if signed else own[1])
         own += _below(x, curve, work)
         own += [_sum(torch.eq(y, 0, out=work))] if exact_zeros else []
         sums.append(torch.stack(own))
@@ -131,7 +131,7 @@ def _chunks(stack: Tensor) -> Iterator[Tensor]:
         yield stack
         return
     for part in stack.split(max(1, most * stack.shape[1] // stack.numel()), dim=1):
-        yield from part.split(max(1, CHUNK * part.shape[3] // part.numel()), dim=3)
+        yield from part.split(max(1, 2 * most * part.shape[3] // part.numel()), dim=3)
 
 
 def _sum(stack: Tensor) -> Tensor:

@@ -50,8 +50,8 @@ def inspect(
     """Measure a model without training it, and leave it as it was.
 
     A batch is an input, a tuple that begins with the inputs, or a dict of keyword arguments. With
-    `loss(output, target)`, the first few batches also give gradients; the target is what follows the
-    inputs in a tuple, or a dict's "labels". The other arguments are those of `watch`.
+    `loss(output, target)`, the first few batches also give gradients; the target is what follows
+    the inputs in a tuple, or a dict's "labels". The other arguments are those of `watch`.
     """
     index = ModuleIndex(model, layers, axes, mask, exact=False)
     window, silent = Window(), dict[Site, np.ndarray]()
@@ -110,7 +110,7 @@ def _batches(given: Any) -> Iterable[Any]:
 
 
 def _evaluating(model: nn.Module) -> None:
-    """Batch norm that has never seen data has no statistics yet, and uses each batch's as it will."""
+    """Batch norm that has never seen data uses each batch's statistics, as it will in training."""
     for module in model.modules():
         fresh = getattr(module, "num_batches_tracked", None) == 0
         module.training = module.training and bool(fresh)
@@ -151,6 +151,7 @@ def _measure(tracer: Tracer[ForwardPass], batch: Any, loss: Loss | None, *, firs
             found = torch.autograd.grad(total, list(weights.values()), allow_unused=True)
             gradients = zip(weights, found, strict=True)
     tracer.passes.clear()
+    done.count_features()
     window = Window.of(done, done.examples, done.examples)
     if total is not None:
         window.task.add({"loss": float(total.detach())}, done.examples)

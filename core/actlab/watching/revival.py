@@ -116,7 +116,7 @@ def _module(index: ModuleIndex, name: str) -> nn.Linear | nn.Conv1d | nn.Conv2d 
 
 @torch.no_grad()
 def _apply(changes: list[Change], optimizers: Sequence, seed: int) -> None:
-    """Fresh weights come last: with zeros between two revived units, a dead stack would stay dead."""
+    """Fresh weights come last: with zeros between revived units, a dead stack would stay dead."""
     generator = torch.Generator().manual_seed(seed)  # the loop's own random numbers stay its own
     for tensor, axis, rows, value in sorted(changes, key=lambda own: own.value is None):
         places = torch.from_numpy(rows).to(tensor.device)

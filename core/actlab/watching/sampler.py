@@ -123,7 +123,9 @@ class Sampler(Tracer[TrainingPass]):
         try:
             with self._replaying():
                 for batch in batches:
-                    played = self._play(batch, Detail(not window.batches, not window.batches))
+                    full = frozenset(s for s, own in window.layers.items() if _has_enough(own))
+                    first = not window.batches
+                    played = self._play(batch, Detail(first, first, skipped=full))
                     doubtful.append((batch, played))
                     if not self._is_stale(batch, played, window):
                         for _, own in doubtful:
@@ -265,3 +267,8 @@ class Sampler(Tracer[TrainingPass]):
             return {}
         now = self._play(first, Detail()).task.values.get("loss", math.nan)
         return {"loss_change": now / first.loss.value}
+
+
+def _has_enough(stats: LayerStats) -> bool:
+    """A layer with a row a position gets there long before one with a row an example."""
+    return stats.rows >= LAST_ROWS and stats.examples >= LAST_EXAMPLES
