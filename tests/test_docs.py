@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from actlab import cli
 from actlab.data import BUILT_IN
-from actlab.metrics import BY_LAYER, OVERALL
+from actlab.metrics import BY_HEAD, BY_LAYER, OVERALL
 from actlab.settings.experiment import Experiment, choices
 from actlab.settings.formula import FUNCTIONS
 
@@ -51,7 +51,7 @@ def test_every_dotted_name_exists(page):
 
 def test_every_metric_is_defined():
     named = set(re.findall(r"`(\w+)`", (ROOT / "docs" / "measures.md").read_text("utf-8")))
-    assert {*BY_LAYER, *OVERALL} - named == set()
+    assert {*BY_LAYER, *BY_HEAD, *OVERALL} - named == set()
 
 
 def test_the_reference_names_every_setting_choice_and_function():

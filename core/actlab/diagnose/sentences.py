@@ -256,7 +256,7 @@ WHY = {
         "The logits grew that large in training.",
         "Lower the learning rate, add a warm-up, or normalise queries and keys.",
     ),
-    "not_finite": Why("", "Look for NaN in the inputs and weights, and for an overflow in 16 bits."),
+    "not_finite": Why("", "Look for NaN in the inputs or weights, or for an overflow in 16 bits."),
     "as_trained": Why(
         "That is on these rows; other data may use them.",
         "Check that the inputs are prepared as they were in training. Before more training, "
