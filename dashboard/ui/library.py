@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from actlab.diagnose import STATES
 from actlab.errors import InputError
 from actlab.metrics import number
 from actlab.report import tables
@@ -34,6 +33,7 @@ class Entry:
     id: str
     name: str
     state: str = ""
+    label: str = ""
     score: float = np.nan
     steps: int = 0
     status: str = ""
@@ -44,7 +44,7 @@ class Entry:
     @property
     def cells(self) -> list[str]:
         """Under the headings of ORDERS."""
-        verdict = STATES.get(self.state, "") + " so far" * (self.status in ("running", "stopped"))
+        verdict = self.label + " so far" * (self.status in ("running", "stopped"))
         started = f"{self.created.astimezone():%Y-%m-%d %H:%M}" if self.status else ""
         score, status = number(self.score, ".3f"), STATUSES.get(self.status, self.status)
         return [self.name, verdict, score, self.differs, f"{self.steps:,}", status, started]
@@ -52,7 +52,7 @@ class Entry:
 
 ORDERS: dict[str, Callable[[Entry], Any]] = {
     "Name": lambda own: own.name.casefold(),
-    "Verdict": lambda own: STATES.get(own.state, ""),
+    "Verdict": lambda own: own.label,
     "Score": lambda own: np.nan_to_num(own.score, nan=-np.inf),
     "What differs": lambda own: own.differs,
     "Steps": lambda own: own.steps,
@@ -169,6 +169,7 @@ def _summarised(folder: Path) -> Entry:
         folder.name,
         run.name,
         run.state,
+        run.diagnosis.label,
         final_score(run),
         steps,
         run.status,

@@ -172,6 +172,20 @@ def test_saturated_attention_is_named_with_its_heads(gain, loop, tmp_path):
     assert "How sharp is each" in run.export(tmp_path / "run.html").read_text()
 
 
+def test_saturated_attention_over_repeated_tokens_is_not_taken_for_bad_data(loop):
+    def draw():
+        x = torch.randint(10, (32, 8))
+        return x, (x[:, 0] + x[:, 5]) % 10
+
+    block = nn.TransformerEncoderLayer(16, 2, 16, 0.0, batch_first=True)
+    block.self_attn.in_proj_weight.data[:32] *= 30
+    model = nn.Sequential(nn.Embedding(10, 16), block, nn.Flatten(), nn.Linear(128, 10))
+    with actlab.watch(model) as run:
+        loop(model, torch.optim.Adam(model.parameters(), 0.002), 120, draw)
+    assert run.attention.relative_entropy.min() > 0.05
+    assert run.verdict == "saturation"
+
+
 class ByHand(nn.Module):
     """An LSTM's one layer and direction, written out."""
 
@@ -349,6 +363,13 @@ def test_whether_an_initialisation_is_sound(activation, gain, bias, state, tmp_p
     assert all(f'id="chart-{finding.chart}"' in page for finding in run.findings)
 
 
+def test_a_product_that_is_zero_with_its_gate_open_names_the_other_factor():
+    model = Gated(lambda self, x: F.silu(self.gate(x)) * self.up(x))
+    run = actlab.inspect(model, torch.randn(64, 8))
+    assert "what comes from up.weight is zero" in run.findings[0].message
+    assert tables.layers(run).rows[0][-3] == "8–127"
+
+
 def test_a_backbones_last_rectifier_is_inspected():
     model = nn.Sequential(nn.Conv2d(1, 6, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
     model[0].bias.data = torch.tensor([0.0, 0, -50, 0, 0, 0])
@@ -369,5 +390,5 @@ def test_a_large_model_is_shown_by_module_and_worst_first(tmp_path):
     )
     recording, sentence = selection.drawn(run, "0.13 RELU")
     assert (recording.names, recording.by_layer("dead").tolist()) == (["0.13.3"], [[1]])
-    assert "worst 16 of 40 layers" in run.export(tmp_path / "r.html").read_text()
+    assert "worst 10 of 40 layers" in run.export(tmp_path / "r.html").read_text()
     assert np.array_equal(recording.by_unit("state"), [[1] * 8]) and "that match" in sentence

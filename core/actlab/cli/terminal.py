@@ -72,7 +72,8 @@ def show_run(run: Run, *, advice: bool) -> None:
     headings, *rows = ([row[index] for index in kept] for row in (layers.headings, *layers.rows))
     _table(tables.Table(headings, rows))
     tone = "red" if run.verdict in SICK else "green" if run.state == "healthy" else "yellow"
-    damage = ", but it learns with damage" * (run.state == "damaged")
+    damage = ", but it is damaged" if run.learning == "unknown" else ", but it learns with damage"
+    damage *= run.state == "damaged"
     _say(f"Verdict: {run.verdict}{damage}", style=f"bold {tone}")
     _say(f"Learning: {run.learning}")
     _say(run.diagnosis.summary, end="\n\n")

@@ -146,7 +146,8 @@ def unrelated_labels(e: Evidence) -> Iterator[Cause]:
         if not (ever or e.peak("val_score") > chance + 2.5 * score_noise(e, chance)):
             yield Cause("unrelated", "unrelated", e.start, blamed_from=ALWAYS)
     elif e.last("loss") >= 0.5 * e.guess:
-        yield Cause("unrelated", "unrelated", e.start, severe=True, warns=False)
+        blind = e.last("fit_reduced") > 0  # to order and place, so that their failure says little
+        yield Cause("unrelated", "unrelated", e.start, secondary=blind, severe=True, warns=False)
 
 
 def collapse(e: Evidence) -> Iterator[Cause]:

@@ -92,3 +92,9 @@ class Diagnosis:
         """A key of STATES."""
         warned = any(finding.severity == "warning" for finding in self.findings)
         return "damaged" if self.verdict == "healthy" and warned else self.verdict
+
+    @property
+    def label(self) -> str:
+        """The state in words. Without a loss that can say so, they do not claim that it learns."""
+        unproven = self.state == "damaged" and self.learning == "unknown"
+        return "Damaged" if unproven else STATES[self.state]

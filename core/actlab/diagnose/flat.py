@@ -159,6 +159,10 @@ def _why_born_off(e: Evidence, layer: int) -> Why:
     means, narrow = e.table("pre_mean")[0], e.sizes[layer] <= NARROW
     if means[layer] <= PUSHED and (highest(means) <= PUSHED or not narrow):
         return "negative_bias", {"mean": means[layer]}
+    own = e.setup.layers[layer]
+    never_zero = not any(part.zero for part in own.curve.segments)
+    if len(own.wiring.fed_by) > 1 and never_zero and e.table("dead")[0, layer] >= DAMAGED:
+        return "zero_factor", {"weight": own.wiring.fed_by[1]}
     if narrow:
         return "narrow", {"units": e.sizes[layer]}
     return "rows_alike" if layer >= DEEP else "one_sided", {}

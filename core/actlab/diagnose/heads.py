@@ -6,6 +6,7 @@ from actlab.diagnose.evidence import Evidence, highest
 from actlab.diagnose.findings import Cause, Stage
 
 SATURATED = 0.05  # a head's relative entropy; trained models have a few heads below it
+TIED, HUGE = 0.3, 100  # the same, and a logit, where equal keys share what one would get
 MOST = 0.75  # of a layer's heads
 
 
@@ -16,7 +17,8 @@ def saturated_attention(e: Evidence) -> Cause | None:
     if not len(known):
         return None
     sizes = np.array([layer.heads for layer in layers])
-    starts, sharp = np.cumsum(sizes) - sizes, entropy[known] < SATURATED
+    starts, logits = np.cumsum(sizes) - sizes, e.recording.by_head("max_logit")
+    sharp = (entropy < np.where(logits >= HUGE, TIED, SATURATED))[known]
     shares = np.add.reduceat(sharp, starts, axis=1, dtype=float) / sizes
     hurt = np.flatnonzero(shares[-1] >= MOST)
     if not len(hurt):
@@ -26,7 +28,7 @@ def saturated_attention(e: Evidence) -> Cause | None:
     facts = {
         "heads": np.flatnonzero(sharp[-1, own]).tolist(),
         "entropy": float(np.nanmean(entropy[known[-1], own])),
-        "logit": highest(e.recording.by_head("max_logit")[known[-1], own]),
+        "logit": highest(logits[known[-1], own]),
     }
     step = int(e.steps[known[(shares[:, hurt[0]] >= MOST).argmax()]])
     return Cause(

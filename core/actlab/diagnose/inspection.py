@@ -42,7 +42,8 @@ def _judged(e: Evidence) -> list[tuple[Cause, bool]]:
         gradients.vanishing_gradients(e),
     )
     if not fresh:
-        dead = dead and replace(dead, what="lie_dead", why="as_trained")
+        why = dead.why if dead and dead.why == "zero_factor" else "as_trained"
+        dead = dead and replace(dead, what="lie_dead", why=why)
         saturated = saturated if saturated and highest(e.now("saturated")) >= flat.BLOCKED else None
         saturated = saturated and replace(saturated, what="lie_saturated", why="as_trained")
     damage = [

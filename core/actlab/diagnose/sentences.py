@@ -278,6 +278,10 @@ WHY = {
         "In a layer of width {units}, that often happens by chance.",
         "Widen the layers, or use an activation with no off side.", _AS_TRAINED,
     ),
+    "zero_factor": Why(
+        "Their gates are not shut: what comes from {weight} is zero.",
+        "Give those rows of it random weights.", _AS_TRAINED,
+    ),
     "rows_alike": Why(
         "The rows look so alike at this depth that a unit is off for all of them or for none.",
         "Use He initialisation, batch normalisation, or fewer layers.", _AS_TRAINED,

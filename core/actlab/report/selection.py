@@ -9,7 +9,7 @@ from actlab.recording import Frame, Recording
 from actlab.store.record import RunRecord
 
 MANY = 32  # named layers; with more, the charts show only the worst
-DRAWN = 16
+DRAWN = 10  # as many as have room for their names
 BY_LAYER_PICTURES = ("pre_histogram", "out_histogram")
 
 

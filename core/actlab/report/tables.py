@@ -89,6 +89,14 @@ def reading(preview: Preview) -> str:
     return f"Read {size}, to predict {preview.target} ({kind})."
 
 
+def spans(units: Sequence[int]) -> str:
+    """Ascending indices, with three or more in a row as a range."""
+    parts: list[str] = []
+    for own in np.split(units, np.flatnonzero(np.diff(units) > 1) + 1)[: LISTED + 1]:
+        parts += [f"{own[0]}–{own[-1]}"] if len(own) > 2 else map(str, own)
+    return " ".join(parts[:LISTED]) + " …" * (len(parts) > LISTED)
+
+
 def layers(run: RunRecord, search: str = "") -> Table:
     """The last frame. A watched model's layers also say which weights feed and read them."""
     recording, rows = run.recording, []
@@ -98,7 +106,7 @@ def layers(run: RunRecord, search: str = "") -> Table:
         for index in selection.listed(run, search):
             layer, units = recording.setup.layers[index], dead[index]
             cells = [METRICS[name].show(frame.layers[name][index]) for name in LAYER_COLUMNS]
-            cells.append(" ".join(map(str, units[:LISTED])) + " …" * (len(units) > LISTED))
+            cells.append(spans(units))
             module = selection.module_of(layer.name) * large
             wires = [layer.wiring.fed_by, layer.wiring.read_by] * watched
             inside = (", ".join(own.removeprefix(f"{module}.") for own in names) for names in wires)

@@ -8,7 +8,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from actlab.diagnose import STATES
 from actlab.errors import printable
 from actlab.recording import Frame, Setup
 from actlab.run import Run
@@ -29,7 +28,7 @@ def say(text: str) -> None:
 
 def summary(run: Run) -> str:
     diagnosis = run.diagnosis
-    lines = [f"Activation Lab: {STATES[diagnosis.state]}. {diagnosis.summary}"]
+    lines = [f"Activation Lab: {diagnosis.label}. {diagnosis.summary}"]
     for finding in diagnosis.findings:
         lines.append(f"  {finding.severity}: {finding.message}")
         if finding.advice:
