@@ -370,6 +370,21 @@ def test_a_product_that_is_zero_with_its_gate_open_names_the_other_factor():
     assert tables.layers(run).rows[0][-3] == "8–127"
 
 
+@pytest.mark.parametrize(
+    "given",
+    [lambda x, y: x.double().numpy(), torch.utils.data.TensorDataset, lambda x, y: [x, y]],
+    ids=["array", "data set", "a loader's batch"],
+)
+def test_data_is_inspected_as_people_hold_it(given, mlp):
+    model, x, y = mlp(), torch.randn(300, 8), torch.randint(3, (300,))
+    assert actlab.inspect(model, given(x, y)).layers.equals(actlab.inspect(model, x).layers)
+
+
+def test_a_few_rows_do_not_say_what_is_dead(mlp):
+    run = actlab.inspect(mlp(), torch.randn(2, 8))
+    assert (run.verdict, "too few rows (2)" in run.diagnosis.summary) == ("undetermined", True)
+
+
 def test_a_backbones_last_rectifier_is_inspected():
     model = nn.Sequential(nn.Conv2d(1, 6, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
     model[0].bias.data = torch.tensor([0.0, 0, -50, 0, 0, 0])

@@ -142,6 +142,14 @@ def test_updates_by_hand_give_the_frames_that_sgd_gives(mlp, batch, loop, throug
     assert by_hand.state == usual.state == "healthy"
 
 
+def test_a_model_that_is_still_being_built_has_all_its_layers(mlp, loop):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    with actlab.watch(model) as run:
+        model.append(mlp())
+        loop(model, torch.optim.Adam(model.parameters()), 30)
+    assert (run.recording.names, run.recording.setup.unobserved) == (["1", "2.1", "2.3"], ())
+
+
 def test_raw_tensors_are_shown_how_to_be_wrapped():
     with pytest.raises(actlab.InputError, match=r"(?s)not list.*class Net\(torch.nn.Module\)"):
         actlab.watch([torch.randn(3, 3, requires_grad=True)])

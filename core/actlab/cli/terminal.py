@@ -45,8 +45,11 @@ def _say(text: str, **options: Any) -> None:
 
 def _table(table: tables.Table, *, lines: bool = False) -> None:
     drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, leading=lines)
-    for heading in table.headings:
-        drawn.add_column(Text(printable(heading)), overflow="fold")
+    for heading, *cells in zip(table.headings, *table.rows, strict=True):
+        longest = max(map(len, " ".join([heading, *cells]).split()), default=0)
+        drawn.add_column(
+            Text(printable(heading)), overflow="fold", min_width=min(longest, 10) * lines
+        )
     for row in table.rows:
         drawn.add_row(*(Text(printable(cell)) for cell in row))
     console.print(drawn)

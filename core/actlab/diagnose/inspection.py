@@ -9,10 +9,13 @@ from actlab.diagnose import flat, gradients, heads, summaries, task, units, word
 from actlab.diagnose.evidence import Evidence, highest
 from actlab.diagnose.findings import Cause, Diagnosis
 
+FEW_ROWS = 16
 BLOWN = 100  # times the first layer's signal
 
 
 def diagnose_inspection(e: Evidence) -> Diagnosis:
+    if few := _too_few_rows(e):
+        return Diagnosis("undetermined", few, ())
     judged = _judged(e)
     judged.sort(key=lambda pair: not pair[1])
     findings = tuple(
@@ -27,6 +30,20 @@ def diagnose_inspection(e: Evidence) -> Diagnosis:
     return Diagnosis(
         "healthy", f"Nothing was trained, so this rests on the layers alone. {state}", findings
     )
+
+
+def _too_few_rows(e: Evidence) -> str:
+    """A unit that was flat on all of its layer's rows says how many those were."""
+    units = e.recording.frames[0].units
+    for index in range(len(e.curves)):
+        own = e.recording.unit_range(index)
+        silent = units["rows_since_fired"][own][units["firing_rate"][own] == 0]
+        if 0 < (rows := silent.max(initial=0)) < FEW_ROWS:
+            return (
+                f"Layer {e.name(index)} saw too few rows ({rows:.0f}) to tell a dead unit from one "
+                f"that is off by chance. Give it at least {FEW_ROWS}."
+            )
+    return ""
 
 
 def _judged(e: Evidence) -> list[tuple[Cause, bool]]:

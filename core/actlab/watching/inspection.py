@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import DataLoader, Dataset
 
 from actlab.capture import ModuleIndex, Tracer
 from actlab.capture.hooks import state_restored
@@ -89,18 +90,21 @@ def inspect(
 
 
 def _batches(given: Any) -> Iterable[Any]:
-    """Data that is given whole, as a tensor, a dict or inputs and targets, is cut into batches."""
-    if isinstance(given, Tensor):
-        return given.split(BATCH_ROWS)
+    """Data that is given whole, as an array, a data set or inputs and targets, is cut into batches."""
+    if isinstance(given, Tensor | np.ndarray):
+        return [given[start : start + BATCH_ROWS] for start in range(0, len(given), BATCH_ROWS)]
+    if isinstance(given, Dataset):
+        return DataLoader(given, BATCH_ROWS)
     if isinstance(given, Mapping):
         return [given]
     if (
-        isinstance(given, tuple)
+        isinstance(given, tuple | list)
         and len(given) == 2
         and all(isinstance(own, Tensor) for own in given)
     ):
         x, y = given
-        if len(x) == len(y) and x.shape != y.shape:
+        unlike = x.shape != y.shape if isinstance(given, tuple) else x.ndim > y.ndim
+        if len(x) == len(y) and unlike:  # a list may hold two batches of unequal length
             return list(zip(x.split(BATCH_ROWS), y.split(BATCH_ROWS), strict=True))
     if not isinstance(given, Iterable):
         raise InputError(
@@ -118,9 +122,11 @@ def _evaluating(model: nn.Module) -> None:
 
 def _arguments(model: nn.Module, batch: Any) -> tuple[tuple, dict, Any]:
     """Positional and keyword arguments on the model's device, and the target."""
-    device = next((own.device for own in model.parameters()), None)
+    like = next((own for own in model.parameters() if own.is_floating_point()), torch.empty(0))
     batch = dict(batch) if isinstance(batch, Mapping) else batch
-    batch = map_nested(batch, Tensor, lambda own: own.to(device or own.device))
+    floats = {"f": like.dtype}
+    batch = map_nested(batch, np.ndarray, lambda x: torch.tensor(x, dtype=floats.get(x.dtype.kind)))
+    batch = map_nested(batch, Tensor, lambda own: own.to(like.device))
     wanted = signatures.signature(model.forward).parameters.values()
     if isinstance(batch, dict):
         names = {own.name for own in wanted}

@@ -56,9 +56,10 @@ class Recorder:
         self.recording, self._index = recording, index
         self.held: list[Window] = []
         self._sites: list[Site] | None = None
-        self._started = time.monotonic()
+        self._started = 0.0
 
     def is_settled(self, step: int) -> bool:
+        self._started = self._started or time.monotonic()  # a trainer's set-up does not count
         return step > SETTLING_STEPS or time.monotonic() - self._started > SETTLING_SECONDS
 
     def note(self, *sentences: str) -> None:

@@ -232,7 +232,8 @@ class Watcher:
     def _prepare_step(self) -> None:
         sampler, steps = self._sampler, self._steps
         if detail := self._schedule.detail(self.step):
-            if detail.layers and not (sampler.is_open and sampler.detail.layers):
+            continues = sampler.is_open and sampler.detail.layers
+            if self.step == 1 or (detail.layers and not continues):  # it may have grown meanwhile
                 self._index.refresh()
             sampler.step = self.step
             sampler.open(detail)
