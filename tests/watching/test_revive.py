@@ -78,6 +78,11 @@ class Wired(nn.Module):
         (lambda m, x: m.norm(F.relu(m.a(x))), "go through layer_norm"),
         (lambda m, x: F.relu(m.a(x)) @ m.raw, "raw is not of a plain linear layer"),
         (lambda m, x: F.relu(m.a(x)).mT, "does not read it unit by unit"),
+        (lambda m, x: F.relu(m.norm(m.a(x))), "share the statistics of a norm"),
+        (lambda m, x: m.b(F.relu(m.a(x))) + m.b(x), "b.weight is applied to something else"),
+        (lambda m, x: F.linear(m.b(F.relu(m.a(x))), m.a.weight.T), "a.weight is applied to"),
+        (lambda m, x: F.max_pool1d(F.relu(m.a(x)), 3, 1, 1), "go through max_pool1d"),
+        (lambda m, x: F.relu(m.a(x)).mean(2), "go through mean"),
     ],
 )
 def test_it_refuses_where_it_cannot_tell_whose_weights_are_whose(how, why):

@@ -94,6 +94,23 @@ def test_a_llama_equals_hooks_and_its_own_attention(attention):
 
 
 @frameworks
+def test_a_mixtrals_experts_are_measured_or_named():
+    from transformers import MixtralConfig, MixtralModel
+
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = MixtralModel(
+        MixtralConfig(
+            vocab_size=20, **sizes, intermediate_size=8, num_hidden_layers=1, num_local_experts=2
+        )
+    )
+    model.layers[0].mlp.experts.gate_up_proj.data[1, 8:10] = 0
+    tokens = torch.randint(20, (8, 8))
+    assert "measured together" in actlab.inspect(model, tokens).diagnosis.summary
+    model.set_experts_implementation("eager")
+    assert list(actlab.inspect(model, tokens).dead_units.values()) == [[], [0, 1]]
+
+
+@frameworks
 @pytest.mark.filterwarnings("ignore")
 def test_under_lightning(mlp, batch):
     import lightning

@@ -42,6 +42,19 @@ class Step(NamedTuple):
     bent: bool  # whether its input had been through another
 
 
+def pools_positions(call: Call, tensor: Tensor, result: Tensor, origin: Origin) -> bool:
+    """Whether a call sums up the positions of a tensor, and keeps its units apart."""
+    if tensor.ndim < 3 or not ("pool" in call.name or call.name in ("mean", "sum", "amax")):
+        return False
+    axis = origin.axis_in(tensor) + tensor.ndim
+    if "pool" in call.name:
+        return axis == 1
+    dims = call.kwargs.get("dim", call.kwargs.get("axis", (*call.args[1:], axis)[0]))
+    dims = dims if isinstance(dims, tuple | list) else [dims]
+    whole = result.ndim > 1 and sum(size > 1 for size in result.shape) <= 2
+    return whole and not {axis, axis - tensor.ndim} & {*dims} and tensor.shape[axis] == origin.units
+
+
 class Finder:
     """Is told of each call, and has the pass measure what it finds."""
 
@@ -50,6 +63,7 @@ class Finder:
         self._expressions = Expressions(current.provenance)
         self.nonlinear = nonlinear  # whether any activation has been met in this model
         self._codes: set[str] = set()  # weights of whose outputs only the largest are kept
+        self._stacks: set[str] = set()  # weights of several layers, which are applied at once
 
     def before(self, call: Call, place: Place, *, in_place: bool) -> Step | None:
         """What `after` needs of an elementwise call's input, or None for any other call."""
@@ -95,8 +109,9 @@ class Finder:
         if name in LAYERS and (weight := self._provenance.weight_among(inputs)):
             self._layer(name, inputs, outputs[0], *weight, place)
             return
-        pools = self._pools(name, inputs[0], outputs[0]) if inputs else False
         if not gated:
+            first = self._provenance.get(inputs[0]) if inputs else None
+            pools = bool(first and pools_positions(call, inputs[0], outputs[0], first))
             self._pass.wires.follow(name, inputs, outputs, pools)
         self._provenance.carry(name, inputs, outputs)
         if gated:
@@ -185,32 +200,19 @@ class Finder:
                     return replace(held, plain=False, gate=(held, gate, origin))
         return None
 
-    def _pools(self, name: str, tensor: Tensor, result: Tensor) -> bool:
-        """Whether it sums up positions, and keeps the units."""
-        if (
-            "pool" in name
-            or name not in ("mean", "sum", "amax")
-            or tensor.ndim < 3
-            or result.ndim < 2
-        ):
-            return "pool" in name
-        origin = self._provenance.get(tensor)
-        return bool(
-            origin and result.shape[-1 if origin.axis_in(tensor) == -1 else 1] == origin.units
-        )
-
     def _consume(self, call: Call, tensor: Tensor, result: Tensor, place: Place) -> None:
         """Something that is not elementwise takes this tensor."""
-        held, pools = self._expressions.get(tensor), self._pools(call.name, tensor, result)
+        held, origin = self._expressions.get(tensor), self._provenance.get(tensor) or Origin()
+        pools = "pool" in call.name or pools_positions(call, tensor, result, origin)
         reads = place.path is not None and (pools or call.name in READERS)
         measured = False
         if held and held.bends:
             measured = self._measure_whole(call.name, held, tensor, place, reads)
-        origin = self._provenance.get(tensor)
-        if reads and origin and origin.inline in SELECTIONS and not measured:
+        origin = self._provenance.get(tensor) or origin
+        if reads and origin.inline in SELECTIONS and not measured:
             self._measure_code(tensor, origin, place)
-        if pools and (origin := self._provenance.get(tensor)):
-            self._pass.fed |= origin.sites & self._pass.tentative
+        if pools:
+            self._pass.fed |= (self._provenance.get(tensor) or origin).sites & self._pass.tentative
         statistic = not reads and 4 * result.numel() < tensor.numel()
         if held and (not held.root.bent or (held.bends and not (statistic and held.parts))):
             self._release(held.root)
@@ -282,12 +284,17 @@ class Finder:
     ) -> None:  # fmt: skip
         """`output` is what the next layer reads, which after a gate is not what was `activated`."""
         self.nonlinear = True
-        for tensor in (output, output if lane is None else lane):
-            self._pass.wires.start(pre.site, tensor, pre.axis, feeds)
+        lanes = output, output if lane is None else lane
+        self._pass.wires.start(pre.site, lanes, pre.axis, feeds)
         if not self._index.wanted(pre.site):
             self._pass.left_out.add(pre.site)
         elif pre.site not in self._pass.detail.skipped:
             self._pass.measure(pre, activated, output, code=code)
+            if pre.site.weight in self._stacks:
+                self._pass.unobserved.append(
+                    f"The experts in {pre.site.weight} run as one operation and are measured "
+                    "together, so a unit that is dead in only some of them is missed."
+                )
 
     def _glu(self, call: Call, place: Place) -> None:
         x, origin = call.args[0], self._provenance.get(call.args[0])
@@ -350,6 +357,10 @@ class Finder:
         place: Place,
     ) -> None:
         current, axis = self._pass, 1 - matrix.ndim if name.startswith("conv") else -1
+        if name in ("matmul", "mm", "bmm") and matrix is inputs[0] and inputs[1].ndim > 1:
+            axis = -2  # the weights come first, so each example is a column
+        if matrix.shape[:-2].numel() > 1 and not name.startswith("conv") and name != "bilinear":
+            self._stacks.add(weight)
         self._read_by_layer(inputs, weight, axis, place)
         untracked = any(map(self._provenance.is_untracked, inputs))
         if place.path is not None and current.output_weight and untracked:
@@ -358,6 +369,7 @@ class Finder:
                 "followed, such as a TorchScript function."
             )
         self._provenance.start(output, weight, axis, inputs=inputs)
+        current.wires.uses[weight] += 1
         current.on_layer(weight, output, axis)
 
     def _read_by_layer(

@@ -1,6 +1,6 @@
 """The user's model as a structure: its paths, its weights, and the names that layers are given."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -78,6 +78,24 @@ class ModuleIndex:
             for path, module in found.items()
             if not path or path.rpartition(".")[0] not in found
         ]
+
+    def idle(self, applied: set[str]) -> list[str]:
+        """The blocks of a list and the matrices of a stack that never ran, as experts may not,
+        while others of their kind did. `applied` has the names of the weights that ran."""
+        ran = {name[:end] for name in applied for end, own in enumerate(name) if own in ".["}
+        groups = [
+            [f"{name}[{place}]" for place in range(len(weight))]
+            for name, weight in self.weights.items()
+            if name in ran and name not in applied
+        ]
+        for blocks in (own for own in self.paths if isinstance(own, nn.ModuleList)):
+            alike = defaultdict(list)
+            for block in filter(self.paths.get, blocks):
+                alike[type(block), *(own.shape for own in block.parameters())].append(block)
+            groups += [[self.paths[block] for block in own] for own in alike.values()]
+        ran |= applied
+        unused = (name for own in groups if ran & {*own} for name in own if name not in ran)
+        return [name for name in unused if self.wants(name)]
 
     def is_wrapped_by(self, module: nn.Module) -> bool:
         return isinstance(module, DistributedDataParallel) and self.model in module.modules()

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import and_, or_
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, strided
 
 from actlab.capture.sites import Activation, Site
 from actlab.capture.tensors import TensorMap
@@ -15,10 +15,15 @@ from actlab.capture.tensors import TensorMap
 LAYERS = frozenset({
     "linear", "bilinear", "matmul", "rmatmul", "mm", "bmm", "addmm", "baddbmm", "einsum",
     "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d",
-    "embedding", "embedding_bag", "multi_head_attention_forward",
+    "embedding", "embedding_bag", "multi_head_attention_forward", "grouped_mm",
+    "grouped_mm_fallback",
 })  # fmt: skip
 CHANNEL_NORMS = frozenset({"batch_norm", "group_norm", "instance_norm"})
 NORMS = CHANNEL_NORMS | {"layer_norm", "rms_norm"}
+# After these the units are still along their axis, but there may be another number of them.
+REGROUPS = CHANNEL_NORMS | {"cat", "concat", "pixel_shuffle", "pixel_unshuffle"}
+LOOKUPS = frozenset({"getitem", "index_select", "index_add"})
+UNSTACKS = LOOKUPS | {"unbind"}
 DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"})
 TRANSPOSES = frozenset({"permute", "transpose", "movedim", "moveaxis", "swapaxes", "t", "T", "mT"})
 SPLITS = frozenset(
@@ -144,7 +149,11 @@ class Provenance(TensorMap[Origin]):
     def carry(self, name: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Pass origins on through any other operation."""
         known = [(origin, tensor) for tensor in inputs if (origin := self.origin(tensor))]
-        if not known:
+        if known and name in LOOKUPS and inputs[0].is_floating_point():
+            origin = self.origin(inputs[0])
+            if not origin or origin.order:  # a router chooses rows, and makes none of their numbers
+                known = [pair for pair in known if pair[1].is_floating_point()]
+        if not known or (name in UNSTACKS and self._from_stack(inputs[0], outputs)):
             return
         latest, source = max(known, key=lambda pair: (pair[0].order, pair[1].numel()))
         signals = [origin for origin, _ in known if origin.order]
@@ -159,7 +168,10 @@ class Provenance(TensorMap[Origin]):
         )
         pooled = "pool" in name or name in ("mean", "sum")
         sites = frozenset(() if pooled else (s for origin in signals for s in origin.sites))
-        inline = next((origin.inline for origin in signals if origin.inline), "")
+        # A bias in attention, or a factor for each row, does nothing to a unit by itself.
+        shape = None if "attention" in name else outputs[0].shape
+        alike = (o for o, own in known if o.order == latest.order or own.shape == shape)
+        inline = next((origin.inline for origin in alike if origin.inline), "")
         if name == "erf" or (latest.pre_activation and name in INLINE_PARTS):
             inline = inline or name
         if name in SELECTIONS and signals and not latest.made_by:
@@ -179,21 +191,41 @@ class Provenance(TensorMap[Origin]):
             branches = ancestors & ~shared
             self.residual |= {site for site, own in self.sites.items() if branches >> own.order & 1}
         self.stepped |= name in STEPS
+        scores = name in ("matmul", "bmm") and len(signals) > 1 and _is_transposed(inputs[-1])
         for output in outputs:
-            axis = latest.axis
+            axis, units = latest.axis, 0 if scores else latest.units
             if name in CHANNEL_NORMS:
                 axis = 1 - output.ndim
             elif name in TRANSPOSES and source.ndim and output.ndim == source.ndim:
                 axis = _moved(source, latest.axis_in(source), output)
             elif output.ndim != source.ndim and not _still_units(latest, output):
                 axis = 1 - output.ndim if output.ndim > 3 else -1
+            if name in REGROUPS and -axis <= output.ndim == source.ndim:
+                axis = axis if name in CHANNEL_NORMS else latest.axis_in(source)
+                units = output.shape[axis]
             whole = output.numel() == source.numel()  # a statistic of a layer is no activation
             origin = Origin(
-                latest.weight, latest.order, axis, latest.units, pre_activation, sites,
+                latest.weight, latest.order, axis, units, pre_activation, sites,
                 inline * (whole or inline in SELECTIONS), squashed, ancestors, made_by,
-                latest.first_row if pre_activation or not sites else -1, direct, norm,
+                latest.first_row if pre_activation or not sites else -1,
+                direct and units == latest.units, norm,
             )  # fmt: skip
             self[output] = _part(origin, source, output) if name in SPLITS else origin
+
+    def _from_stack(self, stack: Tensor, parts: list[Tensor]) -> bool:
+        """Matrices that are taken from one parameter, as experts' are, go by their place in it."""
+        origin = self.origin(stack)
+        if not origin or origin.order or stack.ndim != 3 or parts[0].shape[-2:] != stack.shape[1:]:
+            return False
+        for part in parts:
+            place = (part.storage_offset() - stack.storage_offset()) // (stack.stride(0) or 1)
+            self[part] = Origin(origin.weight + f"[{place}]" * (part.ndim == 2 and len(stack) > 1))
+        return True
+
+
+def _is_transposed(tensor: Tensor) -> bool:
+    """As the keys of attention are, and its values are not."""
+    return tensor.ndim > 1 and tensor.layout == strided and tensor.stride(-1) > tensor.stride(-2)
 
 
 def _ancestors(origins: Iterable[Origin]) -> int:

@@ -1,14 +1,16 @@
 """Works out which weights feed each layer's units and read them, and whether nothing else does."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from torch import Tensor
 
-from actlab.capture.provenance import DROPOUTS, JOINS, TRANSPOSES, VIEWS, Origin, Provenance
+from actlab.capture.provenance import DROPOUTS, JOINS, NORMS, TRANSPOSES, VIEWS, Origin, Provenance
 from actlab.capture.sites import Site
 from actlab.capture.tensors import TensorMap
 from actlab.recording import Wiring
+
+ACROSS_UNITS = NORMS - {"batch_norm", "instance_norm"}
 
 
 class Lane(NamedTuple):
@@ -25,13 +27,20 @@ class Wires:
         self._provenance = provenance
         self._lanes: TensorMap[Lane] = TensorMap()
         self._feeds: dict[Site, tuple[Origin, ...]] = {}
-        self._readers: dict[Site, dict[str, None]] = defaultdict(dict)
+        self._readers: dict[Site, Counter[str]] = defaultdict(Counter)
+        self._runs: Counter[Site] = Counter()
+        self.uses: Counter[str] = Counter()  # how often each layer's weights were applied
         self._tangled: dict[Site, str] = {}
         self._shared: set[int] = set()  # the orders of pre-activations that go elsewhere too
+        self._normed: set[int] = set()  # and of those that are normalised across their units
 
-    def start(self, site: Site, output: Tensor, axis: int, feeds: tuple[Origin, ...]) -> None:
+    def start(
+        self, site: Site, outputs: tuple[Tensor, ...], axis: int, feeds: tuple[Origin, ...]
+    ) -> None:
         self._feeds[site] = feeds
-        self._lanes[output] = Lane(site, output.ndim + axis == 1)
+        self._runs[site] += 1
+        for output in outputs:
+            self._lanes[output] = Lane(site, output.ndim + axis == 1)
 
     def follow(self, name: str, inputs: list[Tensor], outputs: list[Tensor], pools: bool) -> None:
         """Through an operation that has no weights, and is no part of an activation."""
@@ -39,12 +48,14 @@ class Wires:
             origin = self._provenance.get(tensor)
             if origin and origin.pre_activation and name in JOINS:
                 self._shared.add(origin.order)
+            if origin and origin.pre_activation and name in ACROSS_UNITS:
+                self._normed.add(origin.order)
             if not (lane := self._lanes.get(tensor)):
                 continue
             if pools or name in VIEWS | DROPOUTS:
                 for output in outputs:
                     self._lanes[output] = Lane(lane.site, lane.in_blocks and name not in TRANSPOSES)
-            elif outputs[0].numel() >= tensor.numel():  # and not a mere statistic
+            elif outputs[0].ndim:  # and not a mere statistic
                 self.tangle(lane.site, f"its outputs go through {name}, and not only to a layer")
 
     def read(self, tensor: Tensor, weight: str, axis: int) -> None:
@@ -53,7 +64,7 @@ class Wires:
         if origin and origin.pre_activation:
             self._shared.add(origin.order)
         if origin and (lane := self._lanes.get(tensor)) and -axis <= tensor.ndim:
-            self._readers[lane.site][weight] = None
+            self._readers[lane.site][weight] += 1
             size, units = tensor.shape[axis], lane.site.units
             aligned = size == units and (tensor.ndim == 2 or origin.axis_in(tensor) == axis)
             if not (aligned or (tensor.ndim == 2 and lane.in_blocks and size % units == 0)):
@@ -68,10 +79,15 @@ class Wires:
 
     def wiring(self, site: Site) -> Wiring:
         feeds, readers = self._feeds.get(site, ()), tuple(self._readers[site])
+        uses = {own.weight: self._runs[site] for own in feeds} | self._readers[site]
         if not feeds or not all(own.direct and own.units == site.units for own in feeds):
             self.tangle(site, "each unit is not fed by one row of one matrix")
         elif any(own.order in self._shared for own in feeds):
             self.tangle(site, "its pre-activations are used elsewhere too")
+        elif any(own.order in self._normed for own in feeds):
+            self.tangle(site, "its units share the statistics of a norm")
+        elif reused := [name for name, count in uses.items() if self.uses[name] > count]:
+            self.tangle(site, f"{reused[0]} is applied to something else too")
         elif not readers:
             self.tangle(site, "no layer was seen to read it")
         return Wiring(

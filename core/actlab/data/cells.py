@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -100,8 +101,10 @@ def read_cells(name: str, strings: pa.ChunkedArray, place: Place, notation: Nota
         return numeric(name, values, place)
     encoded = pc.dictionary_encode(strings.cast(pa.large_string()).combine_chunks(), "encode")
     texts = encoded.dictionary
-    if not pc.all(pc.string_is_ascii(texts)).as_py():
-        texts = pc.utf8_normalize(texts, "NFKC")
+    if not pc.all(
+        pc.string_is_ascii(texts)
+    ).as_py():  # pyarrow's own leaves accents apart before 26
+        texts = pa.array([own and normalize("NFKC", own) for own in texts.to_pylist()], texts.type)
     texts = pc.utf8_trim(texts, TRIM)
     texts = pc.if_else(pc.is_in(texts, pa.array(MISSING, texts.type)), None, texts)
     codes = encoded.indices.to_numpy()

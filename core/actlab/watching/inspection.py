@@ -55,14 +55,20 @@ def inspect(
     the inputs in a tuple, or a dict's "labels". The other arguments are those of `watch`.
     """
     index = ModuleIndex(model, layers, axes, mask, exact=False)
+    if any(map(nn.parameter.is_lazy, index.weights.values())):
+        raise InputError("model: its lazy layers have no weights yet. Call it on one batch first")
+    fresh = list(filter(_has_no_statistics, index.paths))
     window, silent = Window(), dict[Site, np.ndarray]()
     shown = track(
         _batches(batches), "Inspecting", transient=True, console=Console(stderr=True), disable=quiet
     )
     tracer = Tracer[ForwardPass](index)
     with state_restored(index.model), torch.inference_mode(False), closing(tracer):
-        _evaluating(index.model)
+        for module in index.paths:
+            module.training = False
         for batch in shown:
+            for module in fresh:
+                module.training = all(len(own) > 1 for own in tensors_in(batch)[:1] if own.ndim)
             graded = loss if window.batches < GRADIENT_BATCHES else None
             new = _measure(tracer, batch, graded, first=not window.batches)
             silent |= {
@@ -90,7 +96,7 @@ def inspect(
 
 
 def _batches(given: Any) -> Iterable[Any]:
-    """Data that is given whole, as an array, a data set or inputs and targets, is cut into batches."""
+    """Data that is given whole, as an array, a data set, or inputs and targets, is cut up."""
     if isinstance(given, Tensor | np.ndarray):
         return [given[start : start + BATCH_ROWS] for start in range(0, len(given), BATCH_ROWS)]
     if isinstance(given, Dataset):
@@ -113,11 +119,12 @@ def _batches(given: Any) -> Iterable[Any]:
     return given
 
 
-def _evaluating(model: nn.Module) -> None:
-    """Batch norm that has never seen data uses each batch's statistics, as it will in training."""
-    for module in model.modules():
-        fresh = getattr(module, "num_batches_tracked", None) == 0
-        module.training = module.training and bool(fresh)
+def _has_no_statistics(module: nn.Module) -> bool:
+    """A batch norm that has never seen data uses each batch's own, as it will in training."""
+    buffers = dict(module.named_buffers(recurse=False))
+    # A converted checkpoint may have statistics and no count.
+    counts = buffers.get("num_batches_tracked"), buffers.get("running_mean")
+    return all(own is not None and not own.any() for own in counts)
 
 
 def _arguments(model: nn.Module, batch: Any) -> tuple[tuple, dict, Any]:

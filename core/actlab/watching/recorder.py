@@ -109,6 +109,9 @@ class Recorder:
         if not (sites or attention):
             chosen = " among those that `layers=` names" * any(w.left_out for w in windows)
             self.note(f"No hidden layer with an activation was found{chosen}.")
+        if idle := self._index.idle({name for window in windows for name in window.applied}):
+            more = f", nor {len(idle) - 3} more" * (len(idle) > 3)
+            self.note(f"No row reached {' or '.join(idle[:3])}{more}, though others like it ran.")
         ends = {site: own for window in windows for site, own in window.ends.items()}
         residual = {site for window in windows for site in window.residual}
         gates = {site for window in windows for site in window.gates}

@@ -38,6 +38,7 @@ class Window:
     examples: int = 0
     unobserved: dict[str, None] = field(default_factory=dict)  # an ordered set
     left_out: set[Site] = field(default_factory=set)
+    applied: set[str] = field(default_factory=set)  # the weights of all layers that ran
 
     @property
     def rows(self) -> int:
@@ -71,6 +72,7 @@ class Window:
             examples=examples,
             unobserved=dict.fromkeys(done.unobserved),
             left_out=set(filter(done.is_hidden, done.left_out)),
+            applied=set(done.wires.uses),
         )
         if done.output_weight:
             window.task.add({"output_peak": done.output_peak})
@@ -117,6 +119,7 @@ class Window:
         self.examples += later.examples
         self.unobserved |= later.unobserved
         self.left_out |= later.left_out
+        self.applied |= later.applied
 
     def measure_weights(
         self, metric: str, tensors: Mapping[str, Tensor | None], scale: float = 1.0
