@@ -95,6 +95,11 @@ class Layer(_Record):
     gate: bool = False  # whether it scales another signal, as in an LSTM
     wiring: Wiring = Wiring()
 
+    @property
+    def is_code(self) -> bool:
+        """Whether only some units are kept in each row. Of those, only the outputs are known."""
+        return self.activation in ("top-k", "threshold")
+
 
 class Attention(_Record):
     """An attention layer, named by module path."""

@@ -73,7 +73,9 @@ def test_a_constant_with_gaps_becomes_zero():
 
 def test_a_file_is_parsed_once_until_it_changes(table, monkeypatch):
     reads, read = [], actlab.data.read
-    monkeypatch.setattr(actlab.data, "read", lambda source: reads.append(source) or read(source))
+    monkeypatch.setattr(
+        actlab.data, "read", lambda source, spelt: reads.append(source) or read(source, spelt)
+    )
     path = table(x=[1.5, 2.5])
     assert load(path) is load(str(path))
     assert load(path, seed=1) is not load(path)

@@ -62,6 +62,9 @@ SAME = {
     "totals without a label": CLEAN + ",420,31812,\n",
     "wavelengths as names": "place,900.5,901.5,kind\n" + BODY,
     "unit without a space": re.sub(r",(\d+),", r",\1kg,", CLEAN),
+    "padded footer": CLEAN + ",,,\nSource: a survey,,,\n# by Ann,,,\n",
+    "totals in other words": CLEAN + "Ventes totales,420,31812,\nMoyenne,17.5,1325.5,\n",
+    "unlabelled sums and means": CLEAN + ",17.5,1325.5,\n,420,31812,\n",
     "footer": CLEAN + "\nSource: a survey\n",
     "stray spaces": CLEAN.replace(",", " , "),
     "quotes": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
@@ -177,3 +180,9 @@ def test_a_wide_table_with_numbered_columns(save):
     lines = [range(300), *rows]
     seen = preview(save("\n".join(",".join(map(str, line)) for line in lines)))
     assert (seen.rows, seen.inputs, seen.target) == (12, 299, "299")
+
+
+def test_numbers_that_are_called_categories_keep_their_spelling(save):
+    codes = ("038", "1.1", "1.10", "12345678901234567", "12345678901234568", "38")
+    path = save("x,y\n" + "".join(f"{n}.5,{codes[n % 6]}\n" for n in range(24)))
+    assert sorted(load(path, columns={"y": "category"}).classes) == sorted(codes)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import actlab
 from actlab.diagnose import SICK
 
 SGD = {"optimizer": "sgd", "lr": 0.05}
@@ -182,3 +183,14 @@ def test_no_steps_and_one_unit(trained):
     assert (
         trained(depth=1, width=1, dataset="breast_cancer", activation="tanh").verdict == "healthy"
     )
+
+
+@pytest.mark.parametrize("steps", [60, 500])
+def test_raw_inputs_are_blamed_and_not_a_bias_or_the_rate(steps, tmp_path):
+    rows = np.random.default_rng(0).normal([49, 50_000], [18, 15_000], (600, 2))
+    lines = (f"{age:.0f},{pay:.0f},{int(age / 18 + pay / 15e3 > 6)}\n" for age, pay in rows)
+    (tmp_path / "buys.csv").write_text("age,pay,buys\n" + "".join(lines))
+    settings = {"depth": 2, "width": 8, "normalize": False, "steps": steps}
+    run = actlab.train(actlab.Experiment(dataset=tmp_path / "buys.csv", **settings))
+    assert run.verdict == "unscaled_data"
+    assert not any("negative bias" in finding.message for finding in run.findings)

@@ -91,6 +91,19 @@ def test_lazy_layers_are_refused_and_left_lazy():
     assert model[0].has_uninitialized_params()
 
 
+def test_a_constant_initialisation_is_not_taken_for_trained_weights(mlp):
+    model = mlp()
+    for own in model.parameters():
+        own.data.fill_(0.02)
+    assert actlab.inspect(model, torch.randn(64, 8)).verdict == "symmetric_units"
+
+
+def test_an_output_layer_may_start_at_zero(mlp, batch):
+    model = mlp()
+    model[-1].weight.data.zero_()
+    assert actlab.inspect(model, [batch()], loss=F.cross_entropy).verdict == "healthy"
+
+
 def test_a_backbones_last_rectifier_is_inspected():
     model = nn.Sequential(nn.Conv2d(1, 6, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1))
     model[0].bias.data = torch.tensor([0.0, 0, -50, 0, 0, 0])

@@ -71,6 +71,16 @@ def test_experts_in_one_operation_are_said_to_be_measured_together():
     assert (run.verdict, "experts in up" in run.diagnosis.summary) == ("undetermined", True)
 
 
+def test_a_dead_squeeze_and_excitation_blocks_nothing():
+    def how(m, x):
+        return m.out((h := m.first(x).relu()) * m.excite(m.squeeze(h).relu()).sigmoid())
+
+    model = Net(how, **{name: nn.Linear(8, 8) for name in ("first", "squeeze", "excite", "out")})
+    model.squeeze.bias.data -= 50
+    run = actlab.inspect(model, torch.randn(64, 8))
+    assert [(own.severity, own.layers) for own in run.findings] == [("warning", ("squeeze",))]
+
+
 def after_cat(m, x):
     return m.last(F.relu(m.norm(torch.cat([m.first(x), m.second(x)], 1))))
 

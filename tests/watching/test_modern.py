@@ -90,6 +90,16 @@ def test_a_sparse_code_counts_the_latents_that_are_never_chosen(code):
     assert layer(run).sparsity == pytest.approx((model.read == 0).float().mean().item())
 
 
+@pytest.mark.parametrize("code", [scattered, CODES[-1]])
+def test_a_code_that_lets_nothing_through_is_dead(code, loop):
+    model = Gated(lambda self, x: code(self.gate(x)))
+    model.gate = nn.Linear(8, 128)
+    model.gate.bias.data -= 20
+    with actlab.watch(model) as run:
+        loop(model, torch.optim.Adam(model.parameters(), 0.01), 100)
+    assert (run.verdict, "never pass" in run.diagnosis.summary) == ("dying_units", True)
+
+
 class Encoder(nn.Module):
     """Half of its units fire on padding alone."""
 

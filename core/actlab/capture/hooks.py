@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 import sys
 import warnings
 from collections import OrderedDict, deque
@@ -19,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from actlab import private_torch
 
 COMPILE_WARNING = r"Using `torch\.compile\(module\)` when there are global hooks"
+COMPILE_FILTER = "ignore", re.compile(COMPILE_WARNING), Warning, None, 0
 
 
 class _Eager:
@@ -33,8 +35,9 @@ class _Eager:
         if self._users == 1 and private_torch.DYNAMO in sys.modules:
             stance = torch.compiler.set_stance("force_eager")  # takes effect when it is made
             self._undo.push(stance)
-            warnings.filterwarnings("ignore", COMPILE_WARNING)
-            self._undo.callback(_drop_filter, warnings.filters[0])
+            # With `filterwarnings`, each of the script's own warnings would be shown again.
+            warnings.filters.insert(0, COMPILE_FILTER)  # type: ignore[attr-defined]
+            self._undo.callback(_drop_filter, COMPILE_FILTER)
 
     def __exit__(self, *error: object) -> None:
         self._users -= 1

@@ -183,11 +183,10 @@ class Provenance(TensorMap[Origin]):
         ancestors, made_by = _ancestors(signals), latest.made_by
         if name not in LAYERS or len(signals) > 1 or "normalize" in made_by:  # not a graph's edges
             made_by |= TELLING & {name}
-        if (
-            name in JOINS
-            and len(signals) > 1
-            and (shared := reduce(and_, (o.ancestors for o in signals)))
-        ):
+        shared = reduce(and_, (own.ancestors for own in signals)) if len(signals) > 1 else 0
+        # A signal that is scaled by a function of itself goes round that function too.
+        scaled = name in PRODUCTS and any(own.ancestors == shared for own in signals)
+        if shared and (name in JOINS or scaled):
             branches = ancestors & ~shared
             self.residual |= {site for site, own in self.sites.items() if branches >> own.order & 1}
         self.stepped |= name in STEPS

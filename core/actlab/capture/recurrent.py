@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,7 +49,8 @@ def gates(name: str, func: Callable, args: tuple, result: Any) -> Iterator[Gate]
             out = result[0].transpose(0, 1) if batch_first else result[0]
         else:
             given = (x, *args[1:2] * packed, start, own, biased, 1, 0.0, False, both_ways)
-            with warnings.catch_warnings(action="ignore"):  # cuDNN's, about weights that lie apart
+            # cuDNN warns of weights that lie apart.
+            with warnings.catch_warnings(action="ignore") if x.is_cuda else nullcontext():
                 out = func(*given, *[False] * (not packed))[0]
         for way, states in enumerate(out.flatten(0, -2).chunk(ways, dim=-1)):
             first = (start[0] if kind == "lstm" else start)[way].to(states.dtype)

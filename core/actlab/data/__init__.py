@@ -63,7 +63,7 @@ def preview(
 
 def columns(path: str | PathLike[str]) -> list[str]:
     """The names that `target` can take for a file. The last is the default."""
-    return [column.name for column in _table(locate(path)).columns]
+    return [column.name for column in _table(locate(path), False).columns]
 
 
 def version(dataset: str) -> str:
@@ -115,8 +115,8 @@ def _split(
 
 
 @cached(_cache(), lock=Lock())
-def _table(source: Source) -> "Table":
-    return read(source)
+def _table(source: Source, spelt: bool) -> "Table":
+    return read(source, spelt)
 
 
 def _plan(
@@ -125,6 +125,6 @@ def _plan(
     from actlab.data.encoding import choose_inputs, choose_target
     from actlab.data.overrule import with_choices
 
-    table = with_choices(_table(source), columns)
+    table = with_choices(_table(source, any(use == "category" for _, use in columns)), columns)
     chosen = choose_target(table, target, task)
     return table, chosen, choose_inputs(table, chosen)

@@ -96,20 +96,24 @@ class Distinct:
         return f"{quoted([self.texts[self.codes[row]].as_py()])} on {self.place(row)}"
 
 
-def read_cells(name: str, strings: pa.ChunkedArray, place: Place, notation: Notation) -> Column:
-    if (values := _plain_numbers(strings, notation.mark)) is not None:
+def read_cells(
+    name: str, strings: pa.ChunkedArray, place: Place, notation: Notation, spelt: bool = False
+) -> Column:
+    """With `spelt`, even plain numbers keep their text: as labels, 1.1 and 1.10 differ."""
+    values = _plain_numbers(strings, notation.mark)
+    if values is not None and not spelt:
         return numeric(name, values, place)
     encoded = pc.dictionary_encode(strings.cast(pa.large_string()).combine_chunks(), "encode")
     texts = encoded.dictionary
-    if not pc.all(
-        pc.string_is_ascii(texts)
-    ).as_py():  # pyarrow's own leaves accents apart before 26
+    if not pc.all(pc.string_is_ascii(texts)).as_py():
+        # Before release 26, Arrow's own normalisation leaves accents apart.
         texts = pa.array([own and normalize("NFKC", own) for own in texts.to_pylist()], texts.type)
     texts = pc.utf8_trim(texts, TRIM)
     texts = pc.if_else(pc.is_in(texts, pa.array(MISSING, texts.type)), None, texts)
     codes = encoded.indices.to_numpy()
     cells = Distinct(name, texts, codes, np.bincount(codes, minlength=len(texts)), place, notation)
-    column = _dates(cells) or read_numbers(cells)
+    plain = None if values is None else numeric(name, values, place)
+    column = plain or _dates(cells) or read_numbers(cells)
     column.cells = cells
     return column
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from actlab.data.cells import MISSING, read_cells
+from actlab.data.cells import MISSING, is_word, read_cells
 from actlab.data.layout import LINE, SEPARATORS, SPACES, Layout, find_layout, tabbed
 from actlab.data.limits import MIN_ROWS
 from actlab.data.table import Column, Table, column_names, quoted
@@ -17,6 +17,7 @@ from actlab.errors import InputError
 CONTENT = re.compile(rb"\S")
 PADDING = " \t\xa0\x00\x1a,;|"
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+CLOSING_ROWS, FOOTERS = 3, 20
 TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt)( \(.*\))?:?")
 AVERAGE = re.compile(r"(?i)(average|avg\.?|mean|mittelwert|durchschnitt):?")
 # Beside one of those. Alone, "Max" is somebody's name.
@@ -35,7 +36,7 @@ def as_utf8(raw: bytes, name: str) -> bytes:
     return raw if best.encoding == "utf_8" else str(best).encode()
 
 
-def read_delimited(raw: bytes, name: str, separator: str = "") -> Table:
+def read_delimited(raw: bytes, name: str, separator: str = "", spelt: bool = False) -> Table:
     """`raw` is UTF-8. The separator is found, unless it is given."""
     layout = find_layout(raw, name, separator)
     notes = list(layout.notes)
@@ -48,18 +49,22 @@ def read_delimited(raw: bytes, name: str, separator: str = "") -> Table:
     del raw
     cells, lines = _data_rows(cells, lines, notes)
 
+    def place(row: int) -> str:
+        return f"line {lines[row]}"
+
     columns = []
     for position, column_name in enumerate(column_names(layout.header)):
         strings = cells.pop(0)  # each column's text is freed as its numbers are made
         if layout.header[position] or strings.null_count < len(strings):
-            columns.append(
-                read_cells(column_name, strings, lambda row: f"line {lines[row]}", layout.notation)
-            )
+            columns.append(read_cells(column_name, strings, place, layout.notation, spelt))
             columns[-1].index = position < layout.index_columns and columns[-1].kind != "text"
-    if _ends_in_sums(columns):
-        notes.append(f"Line {lines[-1]} is left out: it holds the sums of the rows above it.")
+    if count := _closing_sums(columns):
+        notes += [
+            f"Line {line} is left out: it holds the sums or means of the rows above it."
+            for line in lines[-count:]
+        ]
         for column in columns:
-            column.values = column.values[:-1]
+            column.values = column.values[:-count]
     return Table(name, columns, notes, named=any(layout.header))
 
 
@@ -147,6 +152,9 @@ def _data_rows(
             break
     if empty := np.count_nonzero(~keep):
         notes.append(f"Rows without any value are skipped: {empty:,}.")
+    if footers := _footers(cells, np.flatnonzero(keep)):
+        notes.append(f"Skipped as comments or footers: {quoted(reversed(footers.values()))}.")
+        keep[list(footers)] = False
     for row, label in _summaries(cells, np.flatnonzero(keep)).items():
         notes.append(f"Line {lines[row]} is left out as a summary: it starts with '{label}'.")
         keep[row] = False
@@ -179,10 +187,31 @@ def _summaries(cells: list[pa.ChunkedArray], rows: np.ndarray) -> dict[int, str]
     )
 
 
-def _ends_in_sums(columns: list[Column]) -> bool:
-    """Whether the last row is one of totals that has no label."""
-    if not columns or len(columns[0].values) <= MIN_ROWS or not columns[0].missing()[-1]:
-        return False
+def _closing_sums(columns: list[Column]) -> int:
+    """How many rows at the end are of sums and means, whatever they are called."""
     numbers = [column.values for column in columns if column.kind == "number"]
-    given = [values for values in numbers if abs(values[-1]) > 1]
-    return bool(given) and all(np.isclose(values[-1], np.nansum(values[:-1])) for values in given)
+    for count in range(1, min(CLOSING_ROWS, len(numbers[0]) - MIN_ROWS) + 1) if numbers else ():
+        summed, given = False, np.zeros(count, bool)
+        for values in numbers:
+            last, total = values[-count:], np.nansum(values[:-count])
+            mean = total / max(np.count_nonzero(~np.isnan(values[:-count])), 1)
+            sums = np.isclose(last, total, 1e-5, 0.005)
+            if not (sums | np.isclose(last, mean, 0.005, 0.005) | np.isnan(last)).all():
+                break
+            given |= ~np.isnan(last)
+            summed |= bool(sums.any() and abs(total) > 2 * np.fmax.reduce(abs(values[:-count])))
+        else:
+            if summed and given.all():
+                return count
+    return 0
+
+
+def _footers(cells: list[pa.ChunkedArray], rows: np.ndarray) -> dict[int, str]:
+    """Rows at the end with words in their first cell and nothing else, as a sheet pads them."""
+    found = {}
+    for row in rows[: MIN_ROWS - 1 : -1][:FOOTERS] if len(cells) > 1 else ():
+        text = cells[0][row].as_py()
+        if any(strings[row].is_valid for strings in cells[1:]) or not is_word(text):
+            break
+        found[row] = text
+    return found

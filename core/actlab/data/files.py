@@ -69,7 +69,8 @@ def digest(source: Source) -> str:
     return "".join(found)
 
 
-def read(source: Source) -> "Table":
+def read(source: Source, spelt: bool = False) -> "Table":
+    """With `spelt`, numbers in a text file keep their spelling too."""
     from actlab.data import binary  # it imports Arrow
 
     path = source.path
@@ -79,10 +80,10 @@ def read(source: Source) -> "Table":
             arrays = {key: binary.idx_array(_idx_bytes(file), file.name) for key, file in files}
             return binary.from_arrays(arrays, path.name)
         with path.open("rb") as file:
-            return _table(file, path.name)
+            return _table(file, path.name, spelt)
 
 
-def _table(file: IO[bytes], name: str, packed: int = 0) -> "Table":
+def _table(file: IO[bytes], name: str, spelt: bool, packed: int = 0) -> "Table":
     """By how the file begins. Its name may be wrong: many an "Excel export" is text."""
     from actlab.data import arff, binary, delimited, workbook
 
@@ -91,7 +92,9 @@ def _table(file: IO[bytes], name: str, packed: int = 0) -> "Table":
     _refuse_other_formats(file, name)
     if start.startswith(b"\x1f\x8b") and packed < LAYERS_OF_PACKING:
         inner = re.sub(r"(?i)\.gz$", "", name)
-        return _table(io.BytesIO(_unpacked(gzip.GzipFile(fileobj=file), name)), inner, packed + 1)
+        return _table(
+            io.BytesIO(_unpacked(gzip.GzipFile(fileobj=file), name)), inner, spelt, packed + 1
+        )
     if start in (b"PK\3\4", b"PK\5\6") and packed < LAYERS_OF_PACKING:
         archive = zipfile.ZipFile(file)
         check_bytes(sum(member.file_size for member in archive.infolist()), name)
@@ -100,7 +103,7 @@ def _table(file: IO[bytes], name: str, packed: int = 0) -> "Table":
         if suffix == ".npz" or any(own.endswith(".npy") for own in archive.namelist()):
             return binary.read_npz(archive, name)
         inner = _only_table(archive.namelist(), name)
-        return _table(io.BytesIO(_unpacked(archive.open(inner), name)), inner, packed + 1)
+        return _table(io.BytesIO(_unpacked(archive.open(inner), name)), inner, spelt, packed + 1)
     if start == b"\xd0\xcf\x11\xe0":
         return workbook.read_workbook(file, name)
     if start == b"PAR1":
@@ -109,7 +112,7 @@ def _table(file: IO[bytes], name: str, packed: int = 0) -> "Table":
         raise ValueError(f"it does not begin as a {suffix} file does")
     if suffix == ".arff":
         return arff.read_arff(delimited.as_utf8(file.read(), name), name)
-    return delimited.read_delimited(delimited.as_utf8(file.read(), name), name)
+    return delimited.read_delimited(delimited.as_utf8(file.read(), name), name, spelt=spelt)
 
 
 def _refuse_other_formats(file: IO[bytes], name: str) -> None:

@@ -33,8 +33,10 @@ def read_workbook(file: IO[bytes], name: str) -> Table:
         csv.writer(text, dialect="excel-tab").writerows(map(_text, row) for row in rows)
     except CalamineError as error:
         raise InputError(f"{name} cannot be read as a workbook: {error}.") from None
-    table = read_delimited(text.getvalue().encode(), f"{name} (sheet '{title}')", separator="\t")
-    if others := [own for own in large if own != title]:
+    others = [own for own in large if own != title]
+    where = f"sheet '{title}'" + f", which is before {quoted(others, 2)}" * bool(others)
+    table = read_delimited(text.getvalue().encode(), f"{name} ({where})", separator="\t")
+    if others:
         table.notes.insert(
             0,
             f"Sheet '{title}' is read, and not {quoted(others)}: move one to the front to use it.",

@@ -93,6 +93,8 @@ def _explained(e: Evidence, seen: set[str]) -> set[str]:
         found.add("loss_cut")
     if (seen - found) & {"loss_cut", "no_backward"} or any(curve.stepwise for curve in e.curves):
         found.update(WITHOUT_GRADIENT)
+    if highest(e.now("off") * [layer.is_code for layer in e.setup.layers]) >= SHUT:
+        found.add("stepped_on")  # the comparison passes gradient to whatever it lets through
     if not e.diverged:
         found.update(what for what in seen if what.startswith("nan_"))
     if highest(e.relative_loss) >= BLOWN_UP:  # after that, any operation may overflow

@@ -6,6 +6,7 @@ import numpy as np
 
 from actlab.recording import Observation, Recording
 
+LARGE = 10  # root mean square of an input or of the targets; initialisations assume about 1
 SHUT_GATE = 0.8  # of its outputs; a gate is meant to be fully open or shut much of the time
 BARELY_TRAINED = 0.1  # of their own size: weights have moved less than this
 

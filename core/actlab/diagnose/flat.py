@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from actlab.diagnose.evidence import Evidence, highest, lowest
+from actlab.diagnose.evidence import LARGE, Evidence, highest, lowest
 from actlab.diagnose.findings import Cause, Stage
 from actlab.diagnose.gradients import HUGE
 
@@ -71,6 +71,8 @@ def silent_units(e: Evidence) -> Cause | None:
     hurt = np.flatnonzero((flat >= SILENT) & (e.table("pre_mean")[0] <= PUSHED))
     if not len(hurt) or highest(e.now("off")) >= DAMAGED or e.setup.pretrained:
         return None
+    if e.first("input_max") >= LARGE and lowest(e.table("pre_mean")[0]) <= -LARGE:
+        return None  # it is the inputs' own mean
     facts = _shares(e, flat, hurt) | {"mean": lowest(e.table("pre_mean")[0])}
     return Cause("silent", "negative_bias", e.start, e.named(hurt), facts, warns=False)
 
@@ -157,9 +159,12 @@ def _rise(e: Evidence, share: np.ndarray) -> tuple[int, int]:
 
 def _why_born_off(e: Evidence, layer: int) -> Why:
     means, narrow = e.table("pre_mean")[0], e.sizes[layer] <= NARROW
+    if (own := e.setup.layers[layer]).is_code:
+        return "never_chosen", {}
+    if e.first("input_max") >= LARGE and not -LARGE < means[layer] <= highest(means) <= PUSHED:
+        return "one_sided", {}  # the inputs' own mean moves the pre-activations, as a bias would
     if means[layer] <= PUSHED and (highest(means) <= PUSHED or not narrow):
         return "negative_bias", {"mean": means[layer]}
-    own = e.setup.layers[layer]
     never_zero = not any(part.zero for part in own.curve.segments)
     if len(own.wiring.fed_by) > 1 and never_zero and e.table("dead")[0, layer] >= DAMAGED:
         return "zero_factor", {"weight": own.wiring.fed_by[1]}

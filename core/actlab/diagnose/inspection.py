@@ -58,6 +58,11 @@ def _judged(e: Evidence) -> list[tuple[Cause, bool]]:
         flat.saturation(e),
         gradients.vanishing_gradients(e),
     )
+    if e.last("output_weight_norm") == 0:  # by design; gradients start with the second step
+        fading = None
+    gates = np.array([layer.gate for layer in e.setup.layers], dtype=bool)
+    full = e.saturated[0] >= flat.SATURATED  # a forget gate may be meant to start open
+    throughout = bool(full[~gates].any() or 2 * full[gates].sum() > gates.sum())
     if not fresh:
         why = dead.why if dead and dead.why == "zero_factor" else "as_trained"
         dead = dead and replace(dead, what="lie_dead", why=why)
@@ -67,7 +72,7 @@ def _judged(e: Evidence) -> list[tuple[Cause, bool]]:
         (_not_finite(e), True),
         (units.no_gradient(e), fresh),
         (units.symmetric_units(e), fresh),
-        (saturated, fresh and highest(e.saturated) >= flat.SATURATED),
+        (saturated, fresh and throughout),
         (heads.saturated_attention(e) if fresh else None, True),
         (dead, blocked),
         (fading if fresh else None, bool(fading and fading.severe)),

@@ -25,7 +25,7 @@ class Why(NamedTuple):
 
 
 _DEAD = "{worst:Layers are} {shares:range} {state}; in the whole network, {total:.0%} of units are."
-_SATURATED = "{worst:Layers are} {shares:range} saturated, and almost no gradient passes there."
+_SATURATED = "{worst:Layers are} {shares:range} saturated: those outputs pass next to no gradient."
 _TARGETS = ", but the targets run from {under:fig} to {over:fig}."
 _ONE_MAP = ", so the whole network is one linear map."
 _GUESS = "where guessing gives {guess:fig}."
@@ -277,6 +277,10 @@ WHY = {
     "narrow": Why(
         "In a layer of width {units}, that often happens by chance.",
         "Widen the layers, or use an activation with no off side.", _AS_TRAINED,
+    ),
+    "never_chosen": Why(
+        "They never pass the threshold, or are never among the largest.",
+        "Raise their biases, lower the threshold, or revive them.", _AS_TRAINED,
     ),
     "zero_factor": Why(
         "Their gates are not shut: what comes from {weight} is zero.",

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from actlab.diagnose.evidence import Evidence, highest, lowest
+from actlab.diagnose.evidence import LARGE, Evidence, highest, lowest
 from actlab.diagnose.findings import Cause, Stage
 from actlab.diagnose.flat import BLOCKED, DAMAGED
 
-LARGE = 10  # root mean square of an input or of the targets; initialisations assume about 1
 SMALL = 0.01
 OUT_OF_REACH = 0.45  # of the targets' range; tanh on standardised targets misses less, and learns
 PRESSED = 0.05  # how near to a bound an output has to come, to show that the bound is there

@@ -35,6 +35,7 @@ def symmetric_units(e: Evidence) -> Cause | None:
     # Units that are fed nothing all sit at their bias, and look alike whatever their weights.
     lively = (e.table("signal")[0] > 0) & ~(e.table("flat")[0] >= BLOCKED)
     fed = np.concatenate([[True], lively[1:] & lively[:-1]])[: len(lively)] & (e.sizes > 1)
+    fed &= np.array([not layer.is_code for layer in e.setup.layers], dtype=bool)
     born = np.flatnonzero((shares[0] > 0.999) & fed)
     if not len(born):
         return None

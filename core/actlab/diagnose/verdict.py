@@ -138,7 +138,9 @@ def _problems(seen: list[Cause], stage: Stage, e: Evidence) -> list[Cause]:
     certain = [cause for cause in causes if cause.blamed_from == Stage.LEARNT]
     if certain and (stage <= Stage.LEARNING or certain[0].what in direct.SEEN):
         return certain
-    too_slow = e.barely_trained and e.last("output_pre_grad_rms") != 0
+    # Steps that are spent on undoing a huge first loss are not too small.
+    undoing = gradients.CALM <= e.relative_loss[0] > 2 * e.relative_loss[-1]
+    too_slow = e.barely_trained and e.last("output_pre_grad_rms") != 0 and not undoing
     if not any(wording.kind(c) in DAMAGE for c in causes) and (too_slow or certain):
         causes = [cause for cause in causes if wording.kind(cause) != "unscaled_data"]
     blamed = [c for c in causes if c.blamed_from is not None and stage >= c.blamed_from]

@@ -59,6 +59,7 @@ def scorecard(groups: Groups) -> Table:
         states = [run.state for run in runs]
         worst = runs[states.index(worst_first(states)[0][0])]
         why = "" if worst.verdict in (column.kind for column in COLUMNS) else evidence(worst)
+        why = why.removeprefix(f"{worst.verdict.replace('_', ' ')}, ")
         row = [label, verdicts(states) + f": {why}" * bool(why), _score(runs)]
         for column in COLUMNS:
             text, severity = _cell(column, [run for run in runs if run.recording.setup.layers])

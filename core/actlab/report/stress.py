@@ -116,7 +116,7 @@ class Stress:
         return (
             f"{done:,} of {len(self.grid):,} runs, on seed{'s' * (len(seeds) > 1)} "
             f"{', '.join(map(str, seeds))}. Each activation has the initialisation that suits it. "
-            "A cell has the worst seed's verdict, and the median held-out accuracy or R²."
+            "A cell is only healthy if every seed is, and has the median held-out accuracy or R²."
         )
 
     def text_table(self) -> Table:

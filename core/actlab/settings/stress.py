@@ -35,7 +35,7 @@ def _deeper(e: Experiment) -> dict[str, Any]:
 
 CONDITIONS = {
     "ordinary": Condition(
-        "Ordinary", "ordinary settings",
+        "Ordinary", "the settings as they are",
         lambda e: {}, lambda e: f"{e.depth} layers, rate {e.lr:g}",
     ),
     "deep": Condition("Deep", "more layers", _deeper, lambda e: f"{e.depth} layers"),

@@ -217,6 +217,8 @@ def _is_norm(module: nn.Module) -> bool:
 
 def _is_structured(matrix: Tensor) -> bool:
     """For m × n independent entries, tr(G²) / tr(G)² of the Gram matrix is near (m + n) / mn."""
+    if (matrix == matrix[0, 0]).all():  # a constant is an initialisation too
+        return False
     matrix, (m, n) = matrix - matrix.mean(), matrix.shape
     gram = matrix @ matrix.T
     ratio = gram.square().sum() / gram.trace().square() * m * n / (m + n + 1)

@@ -47,22 +47,32 @@ class Discovery:
     def _watch(self, parameters: Iterable[Tensor]) -> None:
         if os.getpid() != self._process or len(self.runs) >= MOST_RUNS:
             return
-        held = {*map(id, parameters)}
-        if is_watched(held):
+        held = [*map(id, parameters)]
+        for run in self.runs:
+            if run.status != "running":  # it has diverged, and the script starts again
+                run.close()
+        if is_watched({*held}):
             self._known = True
             return
-        models = _models(held)
-        for run in self.runs if models else ():
+        if not (models := _models(held)):
+            return
+        for run in self.runs:
             if run.step:  # its training is over, and it must not keep its model alive
                 run.close()
-        for model in models[: MOST_RUNS - len(self.runs)]:
-            index = ModuleIndex(model, self._layers)
-            run = WatchedRun(Recording(), name=f"{self._script}: {type(index.model).__name__}")
-            run.tentative = True
-            run.attach(index, None, self._every)
-            self.runs.append(run)
+        name = " + ".join(dict.fromkeys(type(model).__name__ for model in models))
+        run = WatchedRun(Recording(), name=f"{self._script}: {name}")
+        run.tentative = True
+        run.attach(ModuleIndex(_as_one(models), self._layers), None, self._every)
+        self.runs.append(run)
         if len(self.runs) >= MOST_RUNS:
             output.say(f"Activation Lab watches only the first {MOST_RUNS} models of a script.")
+
+
+def _as_one(models: list[nn.Module]) -> nn.Module:
+    """Parts that one optimizer trains, such as an encoder and a decoder, share one loss."""
+    kinds = [type(model).__name__ for model in models]
+    names = (f"{kind}_{n}" if kinds.count(kind) > 1 else kind for n, kind in enumerate(kinds, 1))
+    return models[0] if len(models) == 1 else nn.ModuleDict(dict(zip(names, models, strict=True)))
 
 
 def _is(value: object, kind: type) -> bool:
@@ -70,15 +80,15 @@ def _is(value: object, kind: type) -> bool:
     return issubclass(type(value), kind)
 
 
-def _models(held: set[int]) -> list[nn.Module]:
-    """The outermost modules that hold any of these parameters, largest first. One that only wraps
+def _models(held: list[int]) -> list[nn.Module]:
+    """The outermost modules that hold any of these parameters, in their order. One that only wraps
     or shares another's parameters is no model of its own."""
     modules = [own for own in gc.get_objects() if _is(own, nn.Module) and "_modules" in vars(own)]
     inner = {id(child) for module in modules for child in module.children()}
     outermost = [(m, {*map(id, m.parameters())}) for m in modules if id(m) not in inner]
-    models, taken = [], set[int]()
+    models, taken = {}, set[int]()
     for module, own in sorted(outermost, key=lambda pair: -len(pair[1])):
-        if own & held - taken:
-            models.append(module)
+        if places := [place for place, key in enumerate(held) if key in own and key not in taken]:
+            models[places[0]] = module
             taken |= own
-    return models
+    return [models[place] for place in sorted(models)]

@@ -24,6 +24,7 @@ from actlab.watching.window import Window
 DROPOUTS = (private_torch.Dropout, nn.MultiheadAttention)
 MINOR = 0.1  # a term with less than this weight, and this share of the total, is not the loss
 # The last frame rests on at least this many rows of each layer, examples and batches.
+WORSE = 1.4  # times a loss
 LAST_ROWS, LAST_EXAMPLES, LAST_BATCHES = 2048, 256, 4
 
 
@@ -70,7 +71,7 @@ class Sampler(Tracer[TrainingPass]):
     def wants_pass(self) -> bool:
         """A reentrant checkpoint runs without gradients, and is trained on all the same. Of a
         closure's calls, only the first is on the weights that the step starts from."""
-        if self.in_closure and self._scale:
+        if (self.in_closure and self._scale) or is_exported():
             return False
         return torch.is_grad_enabled() or private_torch.in_autograd_function()
 
@@ -254,12 +255,6 @@ class Sampler(Tracer[TrainingPass]):
             self._measure_weights(window, found, scale)
         return window
 
-    def _is_stale(self, batch: Batch, played: Window, newer: Window) -> bool:
-        if not (batch.loss and newer.batches and self._first and self._first.loss):
-            return False
-        now, usual = (own.task.values.get("loss", math.nan) for own in (played, newer))
-        return now > 2 * max(usual, batch.loss.value, 0) + 0.02 * abs(self._first.loss.value)
-
     def _first_batch_now(self) -> dict[str, float]:
         """The same rows before and after, so that noise between batches plays no part."""
         first = self._first
@@ -267,6 +262,27 @@ class Sampler(Tracer[TrainingPass]):
             return {}
         now = self._play(first, Detail()).task.values.get("loss", math.nan)
         return {"loss_change": now / first.loss.value}
+
+    def got_worse(self, played: Window) -> bool:
+        """Whether a rerun's loss is clearly above that of the latest batches in their own steps."""
+        latest = [batch.loss.value for batch in self.recent if batch.loss][-LAST_BATCHES:]
+        return bool(latest) and self._is_above(played, max(latest))
+
+    def _is_stale(self, batch: Batch, played: Window, newer: Window) -> bool:
+        if not (batch.loss and newer.batches):
+            return False
+        # Once enough batches show what is usual, being any worse than in its own step will do.
+        then = batch.loss.value / (WORSE if newer.batches >= LAST_BATCHES else 1)
+        return self._is_above(played, max(newer.task.values.get("loss", 0), then))
+
+    def _is_above(self, played: Window, usual: float) -> bool:
+        start = abs(self._first.loss.value) if self._first and self._first.loss else math.inf
+        return played.task.values.get("loss", math.nan) > WORSE * max(usual, 0) + 0.02 * start
+
+
+def is_exported() -> bool:
+    """Whether the model is being called only to be turned into a graph."""
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
 def _has_enough(stats: LayerStats) -> bool:

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from actlab.capture.tensors import local, subsample
 from actlab.measure.device import norms
+from actlab.private_torch import version
 
 ENTRIES = 1 << 16  # of a larger layer, evenly spaced units stand for the rest
 SPIKE, JUMP = 10.0, 3.0
@@ -78,6 +79,7 @@ class StepHooks:
         self.sampled = True  # whether to call `before`
         self.sentinel: Tensor | None = None  # `before` is also called if its gradient is not finite
         self._levels, self._depth = 1, 0  # of `step`: one that calls `super()` runs the hooks again
+        self._probe, self._version = torch.empty(0), 0  # a parameter, and its count of writes
         self._others = WeakSet[torch.optim.Optimizer]()
         # A compiled training step must not trace the hooks.
         self._before, self._after, self._other_step = map(disable, (before, after, other_step))
@@ -117,7 +119,7 @@ class StepHooks:
 
     def _follow(self, optimizer: torch.optim.Optimizer) -> None:
         self._own_hooks.close()
-        self.optimizer = optimizer
+        self.optimizer, self._probe = optimizer, next(iter(parameters_of(optimizer)), self._probe)
         self._levels = sum("step" in vars(kind) for kind in type(optimizer).__mro__[:-2]) or 1
         self._own_hooks.enter_context(optimizer.register_step_pre_hook(self._pre_hook))
         self._own_hooks.enter_context(optimizer.register_step_post_hook(self._post_hook))
@@ -128,11 +130,12 @@ class StepHooks:
 
     def _meet(self, optimizer: torch.optim.Optimizer) -> None:
         if optimizer not in self._others:
-            held = {*map(id, parameters_of(optimizer))}
+            held, own = {*map(id, parameters_of(optimizer))}, {*map(id, self._model.parameters())}
             if self.optimizer:
-                follows = held.issuperset(map(id, parameters_of(self.optimizer)))
+                own &= {*map(id, parameters_of(self.optimizer))}  # a head may have been replaced
+                follows = bool(own) and held >= own
             else:
-                follows = not held.isdisjoint(map(id, self._model.parameters()))
+                follows = not held.isdisjoint(own)
             if follows:
                 self._follow(optimizer)
             else:
@@ -158,8 +161,14 @@ class StepHooks:
 
     def _count(self) -> None:
         self.count += 1
+        self._version = version(self._probe)
         if self.count >= self.wake_at:
             self._after()
+
+    @property
+    def overwritten(self) -> bool:
+        """Whether weights have been written to since the latest step, as by `load_state_dict`."""
+        return self.count > 0 and version(self._probe) != self._version
 
     @property
     def finite(self) -> bool:

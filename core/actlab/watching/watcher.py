@@ -16,7 +16,7 @@ from actlab.watching.checks import LoopChecks
 from actlab.watching.firing import Firing
 from actlab.watching.ranks import Ranks, in_group
 from actlab.watching.recorder import Log, Recorder
-from actlab.watching.sampler import Sampler
+from actlab.watching.sampler import Sampler, is_exported
 from actlab.watching.schedule import Plan, Schedule
 from actlab.watching.steps import HandUpdates, SpikeDetector, StepHooks, UpdateMeter
 from actlab.watching.window import Window
@@ -147,6 +147,9 @@ class Watcher:
         if nans.in_inputs(self._call):  # the loop has seen the NaN, and stopped before a step
             self._trace_nan()
         window = self._sampler.rerun() if rerun and not unfinished.diverged else None
+        if window and self._steps.overwritten and self._sampler.got_worse(window):
+            self.note("Other weights were loaded after the last step; they are not judged.")
+            window = None
         if window is None and unfinished.batches:
             return unfinished
         if window is None and broken:
@@ -155,7 +158,7 @@ class Watcher:
         return window
 
     def _on_call(self, args: tuple, kwargs: dict) -> None:
-        if torch.is_grad_enabled() and not self._stopped:
+        if torch.is_grad_enabled() and not (self._stopped or is_exported()):
             if self._steps.optimizer is None:
                 self._look_for_update()
             self._call = args, kwargs
