@@ -115,7 +115,7 @@ def features(size: int, folder: Path, visitor: Visitor) -> Iterator[Feature]:
     sick = long | {"bias": -5}
     fix = partial(actlab.try_fixes, actlab.train(actlab.Experiment(**sick)))
     visitor.train(**sick)
-    page = partial(visitor.press, "Try fixes", "Best first.")
+    page = partial(visitor.press, "Try fixes", "Best first")
     yield "try fixes, 700 steps", fix, command("train", "--fix", **sick), page
 
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(50_000 * size, 27)).round(4))
