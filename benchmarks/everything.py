@@ -83,8 +83,9 @@ class Visitor:
 
 def draw(run: actlab.Run, index: int) -> None:
     view = View(run.recording, index)
-    diagnose(run.recording.until(index))
-    for charts in (board.FIRST_ROW, {"units": units.UNIT_MAP}, *board.later_rows(view)):
+    names = board.leading(run.recording.setup, diagnose(run.recording.until(index)))
+    first = board.first_row(view, names), {"units": units.UNIT_MAP}
+    for charts in (*first, *board.later_rows(view, names)):
         for chart in charts.values():
             chart.tables(view)
 
@@ -178,5 +179,5 @@ if __name__ == "__main__":
         driver.chromium() as browser,
     ):
         tab = driver.new_page(browser)
-        tab.set_default_timeout(300_000)
+        tab.set_default_timeout(90_000)
         main(home.home(), Visitor(tab, server.url))
