@@ -11,6 +11,7 @@ from actlab import metrics
 if TYPE_CHECKING:
     import pandas as pd
 
+TOP_K, THRESHOLDED = "top-k", "thresholded"  # codes; "threshold" is an activation of PyTorch
 STATES = ("missing", "dead", "stuck", "dormant", "active")  # a unit has the first that applies
 REACH = 6.0  # curves and histograms of pre-activations span ±REACH; the end bins hold the rest
 BINS = 48
@@ -98,7 +99,7 @@ class Layer(_Record):
     @property
     def is_code(self) -> bool:
         """Whether only some units are kept in each row. Of those, only the outputs are known."""
-        return self.activation in ("top-k", "threshold")
+        return self.activation in (TOP_K, THRESHOLDED)
 
 
 class Attention(_Record):

@@ -98,6 +98,13 @@ def test_a_constant_initialisation_is_not_taken_for_trained_weights(mlp):
     assert actlab.inspect(model, torch.randn(64, 8)).verdict == "symmetric_units"
 
 
+def test_pytorchs_threshold_is_an_activation_and_no_code():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Threshold(0, 0), nn.Linear(8, 2))
+    for own in model.parameters():
+        own.data.fill_(0.02)
+    assert actlab.inspect(model, torch.randn(64, 8)).verdict == "symmetric_units"
+
+
 def test_an_output_layer_may_start_at_zero(mlp, batch):
     model = mlp()
     model[-1].weight.data.zero_()

@@ -22,6 +22,7 @@ from actlab.capture.provenance import (
     PreActivation,
 )
 from actlab.capture.sites import Activation, Site
+from actlab.recording import THRESHOLDED, TOP_K
 
 READERS = LAYERS | VIEWS | DROPOUTS | NORMS | JOINS  # what an activation's output goes on to
 LARGE_CODE = 256  # units; a choice among fewer is more likely a router's
@@ -256,7 +257,7 @@ class Finder:
         """Only some units are kept in each row, by top-k or a threshold. The rest are zero."""
         if tensor.ndim < 2 or tensor.shape[origin.axis_in(tensor)] != origin.units:
             return
-        kind = "top-k" if origin.inline in ("topk", "kthvalue") else "threshold"
+        kind = TOP_K if origin.inline in ("topk", "kthvalue") else THRESHOLDED
         found = replace(sites.named("relu"), name=kind, function=lambda x: x * (x != 0))
         if pre := self.pre_activation(found, tensor, Place(place.path), copy=False):
             pre.site = pre.site._replace(module=self._index.owner_of(origin.weight))
