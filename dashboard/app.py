@@ -13,7 +13,7 @@ def shared_worker() -> Worker:
 
 shared_worker()  # before the other imports, so that torch loads while the page does
 
-from ui import browser, link, show  # noqa: E402
+from ui import browser, link, settings, show  # noqa: E402
 from ui.tab import Tab  # noqa: E402
 
 LOGO = resources.folder("assets") / "logo.svg"
@@ -36,7 +36,7 @@ def this_tab() -> Tab:
 
 st.set_page_config("Activation Lab", LOGO, layout="wide")
 st.logo(LOGO)
-show.styles()
+show.styles(settings.styles())
 browser.install(stepwise="/runs")
 pages = [
     st.Page(f"app_pages/{name}.py", title=title, icon=f":material/{icon}:")

@@ -67,6 +67,15 @@ def sidebar(tab: Tab, fault: str | None, varied: Collection[str] = ()) -> None:
             own_data.button(tab)
 
 
+def styles() -> str:
+    """Hides a control under its old key, which stays below the new one until the rerun ends."""
+    controls = (
+        ", ".join(f'[class*="st-key-set_{name}_{digit}"]' for digit in range(10))
+        for name in (*IN_VIEW, "target")
+    )
+    return "".join(f":is({own}) ~ :is({own}) {{ display: none }}" for own in controls)
+
+
 def _on_controls(experiment: Experiment) -> dict[str, Any]:
     text = experiment.to_text()
     return {

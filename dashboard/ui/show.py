@@ -22,8 +22,8 @@ STYLES = """
 """
 
 
-def styles() -> None:
-    st.html(f"<style>{html.styles()}{STYLES}</style>")
+def styles(more: str) -> None:
+    st.html(f"<style>{html.styles()}{STYLES}{more}</style>")
 
 
 def part(name: str, *arguments: object) -> None:

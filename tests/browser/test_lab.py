@@ -169,6 +169,15 @@ def test_a_deep_map_is_painted_in_the_colours_of_its_scale(visit):
         tab.page.wait_for_function(painted, arg=canvas(tab.page, chart).element_handle())
 
 
+COUNT_DATA_CONTROLS = """() => {
+  window.mostDataControls = 0;
+  new MutationObserver(() => {
+    const all = [...document.querySelectorAll("input[aria-label=Data]")];
+    mostDataControls = Math.max(mostDataControls, all.filter(own => own.offsetParent).length);
+  }).observe(document.body, {childList: true, subtree: true});
+}"""
+
+
 def test_own_data_is_previewed_and_trained_on(visit, tmp_path):
     x = np.random.default_rng(0).normal(size=(120, 2)).round(2)
     rows = [f"{a};{b};{'</script>' if a > 0 else '=1+1'}".replace(".", ",") for a, b in x]
@@ -196,8 +205,10 @@ def test_own_data_is_previewed_and_trained_on(visit, tmp_path):
     tab.shows("Read 120 rows of 1 input, to predict a.b")
     tab.button("Train on it").click()
     tab.awaits_link("columns", '{"kind":"leave_out"}')
+    tab.page.evaluate(COUNT_DATA_CONTROLS)
     tab.choose("Data", "wine")
     tab.awaits_link("dataset", "wine")
     tab.choose("Data", "mine.csv")
     tab.awaits_link("columns", '{"kind":"leave_out"}')
     assert tab.link["target"] == "a.b"
+    assert tab.page.evaluate("mostDataControls") == 1
