@@ -106,19 +106,18 @@ def _gradient_chart(x: alt.X) -> Any:
     return labels + bars + start.encode(x, y) + extent("range", y=y) + message()
 
 
+def _log_bars(view: View, size: np.ndarray, floor: float) -> dict[str, Any]:
+    """A bar for each layer, from the foot of a log scale."""
+    power, foot = powers(size, floor), np.full(len(size), floor)
+    return {"name": view.names, "size": size, "power": power, "floor": foot}
+
+
 def _gradient(view: View) -> Tables:
     frame, everything = view.last_finite("pre_grad_rms"), view.recording.by_layer("pre_grad_rms")
     size = frame.layers["pre_grad_rms"]
     floor, ceiling = decades(everything, -4, 0)
-    power = powers(size, floor)
     return {
-        "bars": {
-            "name": view.names,
-            "size": size,
-            "norm": frame.layers["grad_norm"],
-            "power": power,
-            "floor": np.full(len(size), floor),
-        },
+        "bars": _log_bars(view, size, floor) | {"norm": frame.layers["grad_norm"]},
         "start": {"name": view.names, "power": powers(everything[0], floor)},
         "labels": _labels(view, size, np.where(size > 0, ceiling, floor), ".1g"),
         "range": {"power": [floor, ceiling + 0.1 * (ceiling - floor)]},
@@ -135,15 +134,10 @@ def _signal_chart(x: alt.X) -> Any:
 def _signal(view: View) -> Tables:
     size = view.frame.layers["signal"]
     floor, ceiling = decades(size, -1, 1)
-    power = powers(size, floor)
+    bars = _log_bars(view, size, floor)
     return {
-        "bars": {
-            "name": view.names,
-            "size": size,
-            "power": power,
-            "floor": np.full(len(size), floor),
-        },
-        "labels": _labels(view, size, np.nan_to_num(power, nan=floor), ".1g"),
+        "bars": bars,
+        "labels": _labels(view, size, np.nan_to_num(bars["power"], nan=floor), ".1g"),
         "range": {"power": [floor, ceiling]},
     }
 

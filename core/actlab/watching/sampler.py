@@ -23,8 +23,8 @@ from actlab.watching.window import Window
 
 DROPOUTS = (private_torch.Dropout, nn.MultiheadAttention)
 MINOR = 0.1  # a term with less than this weight, and this share of the total, is not the loss
+WORSE = 1.4  # times a loss: clearly above it
 # The last frame rests on at least this many rows of each layer, examples and batches.
-WORSE = 1.4  # times a loss
 LAST_ROWS, LAST_EXAMPLES, LAST_BATCHES = 2048, 256, 4
 
 
