@@ -37,7 +37,7 @@ def this_tab() -> Tab:
 st.set_page_config("Activation Lab", LOGO, layout="wide")
 st.logo(LOGO)
 show.styles(settings.styles())
-browser.install(stepwise="/runs")
+browser.install(stepwise="/runs", owners=link.OWNERS)
 pages = [
     st.Page(f"app_pages/{name}.py", title=title, icon=f":material/{icon}:")
     for name, (title, icon) in PAGES.items()

@@ -16,9 +16,13 @@ function install({ data, setTriggerValue }) {
     return start(() => timers.paced.has(period) || callback(...rest), ms);
   };
   history.pushState = (state, title, url) => {
-    const path = new URL(url, location).pathname;
-    const same = path === location.pathname && !path.endsWith(data.stepwise);
-    History.prototype[same ? "replaceState" : "pushState"].call(history, state, title, url);
+    const { pathname: path, searchParams: link } = new URL(url, location);
+    const same = path === location.pathname;
+    // A new page's link can arrive before its path, and would spoil the entry that Back returns to.
+    const owner = data.owners.find(([name]) => link.has(name));
+    if (same && owner && !path.endsWith(owner[1])) return;
+    const replaces = same && !path.endsWith(data.stepwise);
+    History.prototype[replaces ? "replaceState" : "pushState"].call(history, state, title, url);
   };
   setTriggerValue("value", true); // a rerun starts the timers again
 }

@@ -20,10 +20,11 @@ def _mount(job: str, name: str, **data: Any) -> Any:
     return _component(key=key, data={"job": job, **data}, on_value_change=lambda: None).value
 
 
-def install(stepwise: str) -> None:
+def install(stepwise: str, owners: dict[str, str]) -> None:
     """Prepare the page for `ticking`. And let a new address on the same page replace the old, so
-    that Back leaves the page at once, except on the page whose path is `stepwise`."""
-    _mount("install", "page", stepwise=stepwise)
+    that Back leaves the page at once, except on the page whose path is `stepwise`. A link belongs
+    to the path of the first name in `owners` that it holds."""
+    _mount("install", "page", stepwise=stepwise, owners=list(owners.items()))
 
 
 def ticking(

@@ -27,6 +27,7 @@ EXTRAS = {
     ),
     "map": ("across", "across_values", "up", "up_values", "beside", "fair", "colour"),
 }
+OWNERS = {"view": "/compare", "across": "/map", "seed": "/"}  # see `browser.install`
 KNOWN = {*SETTINGS, "upload", *(name for names in EXTRAS.values() for name in names)}
 TRACKING = re.compile(r"(utm|mc|pk|hsa|mtm)?_.*|.*(clid|_id|_tok)|ref|source|si|igshid")
 

@@ -41,6 +41,15 @@ def test_compare_fills_a_scorecard_exports_and_opens_a_run(visit):
     assert len(list(tab.server.home.glob("lab/*/5"))) == studies
 
 
+def test_the_next_pages_link_does_not_replace_the_one_that_back_returns_to(visit):
+    """On a slow computer, Streamlit writes the new page's link before it changes the path."""
+    tab = visit("compare", **SMALL, values="relu, step")
+    tab.shows("Training has finished")
+    before = tab.link
+    tab.page.evaluate("history.pushState({}, '', '/compare?activation=step&seed=1&run=x')")
+    assert tab.link == before
+
+
 def test_compare_keeps_its_view_in_the_link_and_spares_possible_values(visit):
     tab = visit("compare", **SMALL, vary="depth", values="0, 1, 2")
     tab.shows("Training has finished")
