@@ -1,10 +1,8 @@
-"""The training loop: steps, frames, events and divergence, for one population."""
+"""Trains and measures one population."""
 
-import math
 import time
-from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
@@ -12,31 +10,19 @@ import torch
 from actlab.engine import pictures, weights
 from actlab.engine.evaluator import Evaluator
 from actlab.engine.kernels import flushing_denormals, one_thread
+from actlab.engine.loop import Loop, Member, status_after
 from actlab.engine.modules import curve_of
 from actlab.engine.population import Population
 from actlab.engine.spec import PopulationSpec
-from actlab.errors import InputError
-from actlab.recording import STATES, Frame, Layer, Mark, Recording, Setup, Status
-from actlab.settings.experiment import MAX_EVENTS, Event, Experiment
+from actlab.recording import STATES, Frame, Layer, Recording, Setup, Status
+from actlab.settings.experiment import Experiment
 from actlab.settings.schedule import default_frames, frame_steps
 
 RANK_EVERY = 10  # frames
 RESPONSE_BUDGET = 100_000  # units × frames with responses in every frame; then in every tenth
-AFTER_EVENT = (0, 1, 2, 4, 8, 16)  # a change in mid-run acts as fast as a bad start
 
 
-@dataclass(eq=False)
-class Member:
-    """One network of a population, with what has been recorded of it."""
-
-    experiment: Experiment
-    recording: Recording
-    weights: dict[str, np.ndarray] | None = None  # once it has ended
-    revive_every: int = 0
-    revive_from: int = 0
-
-
-class Training:
+class Training(Loop[Experiment]):
     """Trains experiments of one `PopulationSpec` together, and appends to each member's recording.
 
     A `bare` training keeps no pictures, ranks or weights: it is for runs that only need a verdict.
@@ -55,54 +41,17 @@ class Training:
         self.spec = spec = PopulationSpec.of(experiments[0])
         spec.check_resources(len(experiments))
         self._bare, self._replay = bare, replay
-        self._schedule = frame_steps(spec.steps, max(2, frames or default_frames(spec.steps)))
+        schedule = frame_steps(spec.steps, max(2, frames or default_frames(spec.steps)))
         with one_thread():
-            self.members = [Member(e, Recording(self._setup(e))) for e in experiments]
+            super().__init__([Member(e, Recording(self._setup(e))) for e in experiments], schedule)
             self.population = Population(spec, experiments, dtype)
             self._evaluator = Evaluator(spec, self.population.params)
-        self._active = list(self.members)  # in the population's order
 
     @property
     def step(self) -> int:
         return self.population.step
 
-    @property
-    def done(self) -> bool:
-        return not self._active
-
-    @property
-    def next_stop(self) -> int:
-        """The next step at which a frame or an event is due."""
-        stops = [self.spec.steps, *self._schedule[bisect_right(self._schedule, self.step) :][:1]]
-        for member in self._active:
-            stops += [step for step in _event_frames(member) if step > self.step]
-            if every := member.revive_every:
-                stops.append(self.step + every - (self.step - member.revive_from) % every)
-        return min(stops)
-
-    def advance(
-        self, *, steps: int | None = None, seconds: float = math.inf, frame: bool = False
-    ) -> None:
-        """Train to the next frame, or for `steps` or `seconds` if sooner. The first call only takes
-        the frame of step 0. With `frame`, one is taken wherever training stops."""
-        if self.done:
-            return
-        with one_thread():
-            # Events are applied only right before a step, and so exactly once.
-            if self._active[0].recording.frames and (steps is None or steps > 0):
-                self._apply_events()
-                stop = self.next_stop if steps is None else min(self.next_stop, self.step + steps)
-                self._train(stop, time.monotonic() + seconds)
-            self._measure(frame)
-
-    def add_event(self, event: Event) -> None:
-        """Add to every member an event that is not in the past."""
-        if event.step < self.step:
-            raise InputError(f"events: step {event.step} is over; this run is at step {self.step}")
-        for member in self._active:
-            member.experiment = member.experiment.with_event(event)
-
-    def weights(self, member: Member) -> dict[str, np.ndarray] | None:
+    def weights(self, member: Member[Experiment]) -> dict[str, np.ndarray] | None:
         if member not in self._active:
             return member.weights
         with one_thread():
@@ -144,15 +93,10 @@ class Training:
                     population.update()
             self._drop_ended()
 
-    def _measure(self, wanted: bool) -> None:
-        last = self.step == self.spec.steps
-        for index, member in enumerate(self._active):
-            if wanted or self.step in self._schedule or self.step in _event_frames(member):
-                overall = self._record(index, last=last).overall
-                if math.isnan(overall["loss"] + overall["output_peak"]):
-                    self._end(index, "diverged")
-                elif last:
-                    self._end(index, "finished")
+    def _measure(self, due: list[int], *, last: bool) -> None:
+        for index in due:
+            if (status := status_after(self._record(index, last=last), last=last)) != "running":
+                self._end(index, status)
         self._drop_ended()
 
     def _record(self, index: int, *, last: bool) -> Frame:
@@ -181,22 +125,11 @@ class Training:
             self.population.keep(left)
         self._active = [self._active[index] for index in left]
 
-    def _apply_events(self) -> None:
-        for index, member in enumerate(self._active):
-            events = [event for event in member.experiment.events if event.step == self.step]
-            for event in events:
-                if event.lr is not None:
-                    self.population.set_lr(index, event.lr)
-                if event.revive_every is not None:
-                    member.revive_every, member.revive_from = event.revive_every, self.step
-            every, since = member.revive_every, self.step - member.revive_from
-            revive = any(event.revive for event in events) or (every and since % every == 0)
-            if revive:
-                self._revive(index)
-            setup = member.recording.setup
-            if events or (revive and len(setup.marks) < MAX_EVENTS):
-                mark = Mark(step=self.step, label=", ".join(event.label for event in events))
-                member.recording.setup = setup.model_copy(update={"marks": (*setup.marks, mark)})
+    def _working(self) -> AbstractContextManager[object]:
+        return one_thread()
+
+    def _set_lr(self, index: int, lr: float) -> None:
+        self.population.set_lr(index, lr)
 
     def _revive(self, index: int) -> None:
         population = self.population
@@ -204,7 +137,3 @@ class Training:
         lost = np.isin(now.units["state"], [STATES.index(s) for s in ("dead", "stuck", "dormant")])
         params, *state = (flat[index, None] for flat in (population.params, *population.state))
         weights.revive(population.experiments[index], self.spec, params, state, lost, self.step)
-
-
-def _event_frames(member: Member) -> list[int]:
-    return [e.step + after for e in member.experiment.events for after in AFTER_EVENT]
