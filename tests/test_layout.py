@@ -12,9 +12,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # Each part may import only those before it.
 ORDER = [
-    "errors", "resources", "machine", "private_torch", "metrics", "recording", "data", "settings",
-    "measure", "diagnose", "charts", "engine", "capture", "store", "report", "run", "watching",
-    "fixes", "studies", "guide", "jobs", "launch", "cli",
+    "errors", "resources", "machine", "private_torch", "threads", "metrics", "recording", "data",
+    "settings", "measure", "diagnose", "charts", "engine", "capture", "store", "report", "run",
+    "watching", "fixes", "studies", "guide", "jobs", "launch", "cli",
 ]  # fmt: skip
 BY_NAME = {"import_module", "__import__", "resolve_name"}
 

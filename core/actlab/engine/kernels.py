@@ -7,7 +7,6 @@ ALIGN, and members share a call only where that changes nothing.
 
 import math
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -17,14 +16,12 @@ import torch
 from torch import Tensor
 
 from actlab.private_torch import no_function_modes
+from actlab.threads import threads
 
 ALIGN = 64  # elements: a multiple of two vector registers on every CPU
 EVIDENCE = 1024  # results to compare before trusting a shared call
 
 Call = Callable[[], Any]
-
-_counting = threading.Lock()
-_thread_counts: list[int] = []  # to go back to, for each use of `one_thread` that is open
 
 
 def padded(length: int) -> int:
@@ -93,18 +90,9 @@ def _shareable(
 def one_thread() -> Iterator[None]:
     """Threads split sums differently, and on busy cores they are several times slower. Nor may the
     caller's autocast or default device reach the engine."""
-    with _counting:
-        # A thread that starts while another trains inherits the 1, and must not restore that.
-        threads = max([torch.get_num_threads(), *_thread_counts])
-        _thread_counts.append(threads)
-        torch.set_num_threads(1)
-    try:
-        with torch.inference_mode(), torch.autocast("cpu", enabled=False), no_function_modes():
-            yield
-    finally:
-        with _counting:
-            _thread_counts.remove(threads)
-            torch.set_num_threads(threads)
+    no_autocast = torch.autocast("cpu", enabled=False)
+    with threads(1), torch.inference_mode(), no_autocast, no_function_modes():
+        yield
 
 
 @contextmanager
