@@ -1,0 +1,1 @@
+"""The models and training steps of the held-out set."""
