@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from actlab.studies.fixes import try_fixes
     from actlab.studies.sweep import compare, stress, sweep
     from actlab.studies.train import train
+    from actlab.tasks.task import Task
     from actlab.watching import inspect, revive, watch
 
 # Names are imported on first use, so that the pages and `actlab --help` do not wait for torch.
@@ -22,6 +23,7 @@ _HOMES = {
     "Fix": "actlab.store.format",
     "InputError": "actlab.errors",
     "Run": "actlab.run",
+    "Task": "actlab.tasks.task",
     "compare": "actlab.studies.sweep",
     "inspect": "actlab.watching",
     "load": "actlab.run",
@@ -33,7 +35,7 @@ _HOMES = {
     "watch": "actlab.watching",
 }
 __all__ = [
-    "Event", "Experiment", "Finding", "Fix", "InputError", "Run",
+    "Event", "Experiment", "Finding", "Fix", "InputError", "Run", "Task",
     "compare", "inspect", "load", "revive", "stress", "sweep", "train", "try_fixes", "watch",
 ]  # fmt: skip
 

@@ -12,7 +12,7 @@ class Run(RunRecord):
 
     def export(self, path: str | Path) -> Path:
         """Write a .html report, a .csv of the layer table, .json, or a .zip of everything."""
-        datasets = [self.experiment.dataset] if self.experiment else []
+        datasets = self.experiment.files if self.experiment else []
         return export.write(path, export.FORMATS, self, datasets)
 
     def _repr_html_(self) -> str:

@@ -13,11 +13,12 @@ import numpy as np
 
 from actlab.errors import InputError
 from actlab.recording import Frame, Mark, Recording, Status
-from actlab.settings.experiment import MAX_EVENTS, Event, Experiment
+from actlab.settings.base import Settings
+from actlab.settings.fields import MAX_EVENTS, Event
 
 AFTER_EVENT = (0, 1, 2, 4, 8, 16)  # a change in mid-run acts as fast as a bad start
 
-S = TypeVar("S", bound=Experiment)
+S = TypeVar("S", bound=Settings)
 
 
 @dataclass(eq=False)

@@ -17,26 +17,26 @@ ADAM = {"optimizer": "adam", "lr": USUAL_RATE["adam"]}
 BATCH_NORM = {"norm": "batch"}
 
 
-def _round(value: float) -> float:
+def rounded(value: float) -> float:
     return float(f"{value:.1g}")
 
 
 def _rates(e: Experiment, *times_usual: float) -> list[Changes]:
-    return [{"lr": _round(USUAL_RATE[e.optimizer] * factor)} for factor in times_usual]
+    return [{"lr": rounded(USUAL_RATE[e.optimizer] * factor)} for factor in times_usual]
 
 
 def _lower_rates(e: Experiment) -> list[Changes]:
     """A tenth of the rate, and the usual ones. A rate that is already usual gets the tenth only."""
     usual = _rates(e, 1, 1 / 3) if e.lr > 2 * USUAL_RATE[e.optimizer] else []
-    return [{"lr": _round(e.lr / 10)}, *usual]
+    return [{"lr": rounded(e.lr / 10)}, *usual]
 
 
 def _higher_rates(e: Experiment) -> list[Changes]:
-    rates: list[Changes] = [{"lr": _round(e.lr * 10)}, *_rates(e, 1, 3)]
+    rates: list[Changes] = [{"lr": rounded(e.lr * 10)}, *_rates(e, 1, 3)]
     return [rate for rate in rates if rate["lr"] > e.lr]
 
 
-def _steady_rate(e: Experiment) -> Changes:
+def steady_rate(e: Experiment) -> Changes:
     """Without the changes of rate in mid-run; revivals stay."""
     left = (event.model_dump(exclude_defaults=True, exclude={"lr"}) for event in e.events)
     return {"events": [event for event in left if len(event) > 1]}
@@ -73,32 +73,32 @@ def _longer(e: Experiment) -> Changes:
 def _dying(e: Experiment) -> list[Changes]:
     folk: list[Changes] = [{"activation": "leaky_relu"}, {"activation": "elu"}]
     gentler: list[Changes] = [{"warmup": max(1, e.steps // 5)}, BATCH_NORM]
-    return [_steady_rate(e), *_starts(e), *_wider(e), *_lower_rates(e), *folk, *gentler]
+    return [steady_rate(e), *_starts(e), *_wider(e), *_lower_rates(e), *folk, *gentler]
 
 
 def _saturation(e: Experiment) -> list[Changes]:
-    return [_steady_rate(e), *_starts(e), *_lower_rates(e), *_switch("relu"), BATCH_NORM]
+    return [steady_rate(e), *_starts(e), *_lower_rates(e), *_switch("relu"), BATCH_NORM]
 
 
 def _vanishing(e: Experiment) -> list[Changes]:
-    aids: list[Changes] = [BATCH_NORM, {"residual": True}, ADAM, {"lr": _round(e.lr * 10)}]
+    aids: list[Changes] = [BATCH_NORM, {"residual": True}, ADAM, {"lr": rounded(e.lr * 10)}]
     return [*_starts(e), *_switch("relu", "tanh"), *aids]
 
 
 def _exploding(e: Experiment) -> list[Changes]:
     aids: list[Changes] = [{"clip": 1.0}, {"norm": "layer"}, {"residual": False}, *_switch("tanh")]
-    return [_steady_rate(e), *_starts(e), *_lower_rates(e), *aids]
+    return [steady_rate(e), *_starts(e), *_lower_rates(e), *aids]
 
 
 def _slow(e: Experiment) -> list[Changes]:
     brakes: list[Changes] = [{"clip": 0.0}, {"warmup": 0}, {"weight_decay": 0.0}, {"dropout": 0.0}]
     rates = _higher_rates(e) if e.lr <= 3 * USUAL_RATE[e.optimizer] else _lower_rates(e)
-    return [_steady_rate(e), *brakes, *rates, _longer(e), *_wider(e), *_starts(e), ADAM]
+    return [steady_rate(e), *brakes, *rates, _longer(e), *_wider(e), *_starts(e), ADAM]
 
 
 def _less_regularised(e: Experiment) -> list[Changes]:
     dropouts: list[Changes] = [{"dropout": 0.0}, {"dropout": min(e.dropout, 0.1)}]
-    decays: list[Changes] = [{"weight_decay": 0.0}, {"weight_decay": _round(e.weight_decay / 100)}]
+    decays: list[Changes] = [{"weight_decay": 0.0}, {"weight_decay": rounded(e.weight_decay / 100)}]
     return [*dropouts, *decays, {"dropout": 0.0, "weight_decay": 0.0}, _longer(e), *_wider(e)]
 
 
@@ -106,9 +106,9 @@ def _more_regularised(e: Experiment) -> list[Changes]:
     shorter: list[Changes] = [{"steps": max(e.steps // part, 1)} for part in (5, 20)]
     decays: list[Changes] = [{"weight_decay": decay} for decay in (0.03, 0.1)]
     if e.optimizer == "adamw":  # its decay is multiplied by the rate
-        decays = [{"weight_decay": _round(share / e.lr)} for share in (0.003, 0.01)]
+        decays = [{"weight_decay": rounded(share / e.lr)} for share in (0.003, 0.01)]
     smaller: list[Changes] = [{"width": 8}, {"depth": 1}]
-    return [*shorter, *decays, {"dropout": 0.5}, *smaller, {"lr": _round(e.lr / 10)}]
+    return [*shorter, *decays, {"dropout": 0.5}, *smaller, {"lr": rounded(e.lr / 10)}]
 
 
 # By the kind of finding, the likeliest first. Those that change nothing are dropped.
@@ -131,18 +131,22 @@ PROPOSALS: dict[str, Callable[[Experiment], list[Changes]]] = {
     # No setting mends the data, but a stronger network may find a link that simple fits miss.
     "bad_data": lambda e: [{"normalize": True}, *_wider(e), ADAM, _longer(e)],
     "wrong_loss": lambda e: [{"loss": "auto"}, {"output": "auto"}],
-    "broken_loop": lambda e: [_steady_rate(e), {"warmup": 0}, *_rates(e, 1, 1 / 3)],
+    "broken_loop": lambda e: [steady_rate(e), {"warmup": 0}, *_rates(e, 1, 1 / 3)],
     "over_regularised": _less_regularised,
     "overfitting": _more_regularised,
     "collapse": lambda e: [BATCH_NORM, {"weight_decay": 0.0}, *_lower_rates(e)],
 }
 
 
-def first_round(e: Experiment, findings: Sequence[Finding]) -> list[Changes]:
-    """From the problems; on a run with none, from its warnings and from the wish to learn more."""
+def kinds_of(findings: Sequence[Finding]) -> list[str]:
+    """The problems; on a run with none, its warnings and the wish to learn more."""
     kinds = [f.kind for f in findings if f.severity == "problem"]
-    kinds = kinds or [*(f.kind for f in findings if f.severity == "warning"), "slow_learning"]
-    return _usable(e, (change for kind in kinds for change in PROPOSALS[kind](e)))[:FIRST_ROUND]
+    return kinds or [*(f.kind for f in findings if f.severity == "warning"), "slow_learning"]
+
+
+def first_round(e: Experiment, findings: Sequence[Finding]) -> list[Changes]:
+    likely = (change for kind in kinds_of(findings) for change in PROPOSALS[kind](e))
+    return _usable(e, likely)[:FIRST_ROUND]
 
 
 def second_round(e: Experiment, leaders: Sequence[Changes]) -> list[Changes]:
@@ -151,7 +155,7 @@ def second_round(e: Experiment, leaders: Sequence[Changes]) -> list[Changes]:
     mains = [dict([next(iter(leader.items()))]) for leader in leaders]  # its first setting
     for leader, main in zip(leaders, mains, strict=True):
         now = e.replace(**leader)
-        seconds = [{"lr": _round(now.lr * 3)}, {"lr": _round(now.lr / 3)}, *_rates(now, 1)]
+        seconds = [{"lr": rounded(now.lr * 3)}, {"lr": rounded(now.lr / 3)}, *_rates(now, 1)]
         pairs += [main | second for second in (*seconds, _longer(now), *mains)]
     general: list[Changes] = [{"normalize": True}, {"output": "auto"}, *_starts(e), *_wider(e)]
     general += [*_rates(e, 1), ADAM, BATCH_NORM, *_switch("gelu")]
@@ -161,7 +165,7 @@ def second_round(e: Experiment, leaders: Sequence[Changes]) -> list[Changes]:
 def last_round(e: Experiment) -> list[Changes]:
     """For a run with several faults: every setting that is off the textbook, put back at once."""
     plain = {"normalize": True, "output": "auto", "loss": "auto", "bias": 0.0, "clip": 0.0}
-    plain |= {"warmup": 0, "weight_decay": 0.0, "dropout": 0.0, **_steady_rate(e), **_weights(e)}
+    plain |= {"warmup": 0, "weight_decay": 0.0, "dropout": 0.0, **steady_rate(e), **_weights(e)}
     rebuilt = plain | ADAM | _switch("relu")[0] | next(iter(_wider(e)), {})
     return _usable(e, [plain | _rates(e, 1)[0], rebuilt, rebuilt | _longer(e)])
 

@@ -7,19 +7,34 @@ from actlab.engine.modules import activation_module
 from actlab.engine.optimizers import OPTIMIZERS
 from actlab.settings.experiment import SETTINGS, Experiment
 from actlab.settings.initialisers import INITIALISERS
+from actlab.settings.labels import AS_WRITTEN
+from actlab.tasks.task import Task
+
+WHERE = "# After the model and its optimizer are made, and before training:"
 
 
 def label(changes: dict[str, Any]) -> str:
-    parts = [
-        (not value and SETTINGS[name].without) or SETTINGS[name].phrase(value)
-        for name, value in changes.items()
-    ]
+    parts = [_phrase(name, value) for name, value in changes.items()]
     text = " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]])) or "no change"
     return text[0].upper() + text[1:]
 
 
-def code(changed: Experiment, changes: dict[str, Any]) -> str:
-    """`changed` is the experiment with the changes made. Settings may share their lines."""
+def _phrase(name: str, value: Any) -> str:
+    own = (SETTINGS | Task.offered)[name]
+    if value is None:
+        return f"{own.title.lower()} {AS_WRITTEN}"
+    return (not value and own.without) or own.phrase(value)
+
+
+def code(changed: Experiment | Task, changes: dict[str, Any]) -> str:
+    """`changed` has the changes made. An MLP's settings may share their lines. A task's lines
+    start from its code as written, so they hold any earlier changes too."""
+    if isinstance(changed, Task):
+        lines = [changed.edit().code] + [f"# Train for {changed.steps:,} steps"] * (
+            "steps" in changes
+        )
+        text = "\n".join(filter(None, lines))
+        return (f"{WHERE}\n{text}" if text else "# Your code as written") * bool(changes)
     return "\n".join(dict.fromkeys(CODE[name](changed) for name in changes))
 
 

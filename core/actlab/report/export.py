@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from actlab.data import BUILT_IN
 from actlab.errors import InputError
+from actlab.settings.experiment import Experiment
 from actlab.store import format
 from actlab.store.folder import write_whole
 from actlab.store.record import RunRecord
@@ -90,9 +91,9 @@ def as_zip(run: RunRecord) -> bytes:
     if run.recording.setup.attention:
         files["attention.csv"] = table_csv(run.attention)
     files["findings.json"] = to_json(summary(run), indent=1, inf_nan_mode="null")
-    if run.experiment:
+    if isinstance(run.experiment, Experiment):
         files["experiment.toml"] = run.experiment.to_toml().encode()
-    if run.experiment and format.WEIGHTS in files:
+    if isinstance(run.experiment, Experiment) and format.WEIGHTS in files:
         from actlab.report.script import script  # needs torch
 
         files["network.py"] = script(run.experiment, run.recording.setup, run.model()).encode()

@@ -38,8 +38,11 @@ def outcome(run: RunRecord) -> Outcome:
 
 
 def final_score(run: RunRecord) -> float:
-    """The latest held-out score. A run that diverged has none."""
-    scores = run.recording.overall("val_score")
+    """The latest held-out score, by a task's own `score` if it has one. A run that diverged has
+    none."""
+    scores = np.array(
+        [f.logged.get("val_score", f.value("val_score")) for f in run.recording.frames]
+    )
     known = scores[np.isfinite(scores)]
     return float(known[-1]) if len(known) and run.status != "diverged" else np.nan
 

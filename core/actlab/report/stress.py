@@ -85,9 +85,9 @@ class Stress:
         for index, cell in enumerate(self.grid.cells()):
             if index in self.outcomes:
                 seeds[cell["activation"], cell["condition"]][index] = self.outcomes[index]
-        planned = len(self.grid.axes["seed"])
+        planned, conditions = len(self.grid.axes["seed"]), self.grid.axes["condition"]
         return {
-            name: {condition: Cell(seeds[name, condition], planned) for condition in CONDITIONS}
+            name: {condition: Cell(seeds[name, condition], planned) for condition in conditions}
             for name in self.grid.axes["activation"]
         }
 
@@ -103,8 +103,11 @@ class Stress:
     @property
     def headings(self) -> list[tuple[str, str]]:
         """Each condition's title, and what it sets. Some data is about 1 in size as it comes."""
-        headings = {condition: self.grid.heading(condition) for condition in CONDITIONS}
-        raw = (cells["unscaled_data"].seeds.values() for cells in self.cells.values())
+        headings = {
+            condition: self.grid.heading(condition) for condition in self.grid.axes["condition"]
+        }
+        rows = self.cells.values() if "unscaled_data" in headings else ()
+        raw = (cells["unscaled_data"].seeds.values() for cells in rows)
         if sizes := [own["input_max"] for seeds in raw for own in seeds if own["input_max"] > 0]:
             size = f"inputs of about {number(sizes[0], '.2g')}"
             headings["unscaled_data"] = headings["unscaled_data"][0], size
@@ -115,8 +118,9 @@ class Stress:
         seeds, done = self.grid.axes["seed"], len(self.outcomes)
         return (
             f"{done:,} of {len(self.grid):,} runs, on seed{'s' * (len(seeds) > 1)} "
-            f"{', '.join(map(str, seeds))}. Each activation has the initialisation that suits it. "
-            "A cell is only healthy if every seed is, and has the median held-out accuracy or R²."
+            f"{', '.join(map(str, seeds))}. "
+            + "Each activation has the initialisation that suits it. " * self.grid.own_init
+            + "A cell is only healthy if every seed is, and has the median held-out accuracy or R²."
         )
 
     def text_table(self) -> Table:

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from actlab.data import Preview
-from actlab.diagnose import STATES
+from actlab.diagnose import SICK, STATES
 from actlab.metrics import METRICS, number
 from actlab.report import selection
 from actlab.settings.experiment import SETTINGS, Experiment
-from actlab.store.format import TIE, Fix
+from actlab.settings.labels import AS_WRITTEN
+from actlab.settings.task import AnySettings, TaskSettings
+from actlab.store.format import OUT_OF_TIME, TIE, Fix
 from actlab.store.record import RunRecord
 
 LISTED = 12  # dead units named in a cell
@@ -45,7 +47,7 @@ def progress(run: RunRecord, index: int = -1) -> str:
     if setup.inspected:
         return f"{np.nanmax(frame.layers.get('rows', 0)):,.0f} examples, no training"
     parts = [f"Step {frame.step:,}" + (f" of {setup.steps:,}" if setup.steps else "")]
-    if run.experiment and (rate := run.experiment.rate_at(frame.step)) != run.experiment.lr:
+    if run.experiment and (rate := run.experiment.rate_at(frame.step)) != run.experiment.rate:
         parts.append(f"rate now {rate:g}")
     parts.append(f"loss {number(frame.value('loss'), '.3g')}")
     if np.isfinite(score := frame.value("val_score")):
@@ -60,23 +62,28 @@ def progress(run: RunRecord, index: int = -1) -> str:
 def settings(run: RunRecord) -> dict[str, str]:
     """What was trained on what, by each setting's title."""
     setup = run.recording.setup
+    known = {"Optimizer": setup.optimizer, "Loss": setup.loss}
+    known["Learning rate"] = number(next(iter(run.recording.overall("lr")), np.nan), ".3g")
+    known = {title: text for title, text in known.items() if text not in ("", "n/a")}
     if run.experiment is None:
-        known = {"Optimizer": setup.optimizer, "Loss": setup.loss}
-        known["Learning rate"] = number(next(iter(run.recording.overall("lr")), np.nan), ".3g")
-        return {title: text for title, text in known.items() if text not in ("", "n/a")}
-    shown = {own.title: run.experiment.value(name) for name, own in SETTINGS.items()}
+        return known
+    shown = {own.title: run.experiment.value(name) for name, own in run.experiment.offered.items()}
+    if isinstance(run.experiment, TaskSettings):
+        changed = {title: text for title, text in shown.items() if text not in ("", AS_WRITTEN)}
+        return {"Network": run.experiment.value("network")} | known | changed
     kind = f"{len(setup.classes):,} classes" if setup.classes else "a number"
     target = setup.target or run.experiment.target
     shown |= {"Target": f"{target} ({kind})" if target else kind, "Task": ""}
     return {title: text for title, text in shown.items() if text}
 
 
-def differences(experiments: Sequence[Experiment | None]) -> list[str]:
-    """For each, the settings in which it differs from most of the others."""
+def differences(experiments: Sequence[AnySettings | None]) -> list[str]:
+    """For each MLP, the settings in which it differs from most of the others."""
+    experiments = [own if isinstance(own, Experiment) else None for own in experiments]
     known = [own for own in experiments if own]
     counts = {name: Counter(getattr(own, name) for own in known) for name in SETTINGS}
 
-    def unusual(own: Experiment) -> list[str]:
+    def unusual(own: AnySettings) -> list[str]:
         return [name for name in SETTINGS if 2 * counts[name][getattr(own, name)] <= len(known)]
 
     return [", ".join(map(own.setting, unusual(own))) if own else "" for own in experiments]
@@ -125,8 +132,8 @@ def fixes(tried: Sequence[Fix]) -> Table:
     rows = [
         [
             fix.label,
-            "yes" if fix.works else "no" if fix.changes else "",
-            number(fix.val_score, ".3f"),
+            "yes" if fix.works else "no" if fix.changes and not _unproven(fix) else "",
+            number(fix.val_score, ".3f") if fix.scores else "",
             "  ".join(number(score, ".2f") for score in fix.scores),
             _standing(fix, tried),
         ]
@@ -135,12 +142,20 @@ def fixes(tried: Sequence[Fix]) -> Table:
     return Table(["Change", "Works", "Score", "By seed", "Verdict"], rows)
 
 
+def _unproven(fix: Fix) -> bool:
+    """Whether it has fewer than all the seeds, and has failed on none."""
+    return bool(fix.note) and fix.verdict not in SICK
+
+
 def _standing(fix: Fix, tried: Sequence[Fix]) -> str:
     """Its verdict, with whatever else decides its place."""
     verdict = STATES.get("damaged" if fix.damaged else fix.verdict, fix.verdict)
     if fix.works:
         level = [own for own in tried if own.works and own.merit >= _best_merit(tried) - TIE]
+        verdict += "; undoes a fault" * fix.undoes_fault
         return verdict + "; level with the best" * (fix in level and len(level) > 1)
+    if fix.changes and _unproven(fix):
+        return fix.note
     if fix.verdict != "healthy":
         return verdict
     if any(fix.merit < own.merit - TIE for own in tried if not own.changes):
@@ -154,13 +169,21 @@ def _best_merit(tried: Sequence[Fix]) -> float:
 
 def conclusion(tried: Sequence[Fix]) -> str:
     """What a finished trial of fixes comes to."""
+    remarks = [fix.note for fix in tried if not fix.changes and fix.note.endswith(".")]
+    return " ".join(remarks + [_outcome(tried)] * (len(tried) > 1 or not remarks))
+
+
+def _outcome(tried: Sequence[Fix]) -> str:
+    if not tried[0].works and any(fix.note == OUT_OF_TIME for fix in tried):
+        return "The time ran out before any change was proven."
     if not tried[0].works:
         return "None of these changes cures it."
     if not tried[0].changes:
         return "No change does clearly better than leaving it alone."
     return (
         "Best first, by the mean and the worst of three seeds. Scores within "
-        f"{TIE} of the best are level; among those, sounder and smaller changes lead."
+        f"{TIE} of the best are level; among those, one that undoes a fault leads, and then "
+        "sounder and smaller ones."
     )
 
 

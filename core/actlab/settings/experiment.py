@@ -1,4 +1,4 @@
-"""The one description of a run: its fields, defaults, limits and help text."""
+"""The description of an MLP's run: its fields, defaults, limits and help text."""
 
 import difflib
 import json
@@ -8,10 +8,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self, get_args
 
-import tomli_w
 from pydantic import (
-    BaseModel,
-    ConfigDict,
     ValidationError,
     model_validator,
 )
@@ -20,6 +17,7 @@ from actlab import data
 from actlab.data import BUILT_IN
 from actlab.errors import InputError
 from actlab.settings import activations
+from actlab.settings.base import Settings
 from actlab.settings.fields import (
     MAX_DEPTH,
     MAX_EVENTS,
@@ -37,15 +35,12 @@ from actlab.settings.fields import (
     field,
 )
 from actlab.settings.initialisers import INITIALISERS
-from actlab.settings.labels import label
 
 MAX_TEXT = 100_000  # characters of TOML, or of one setting in a link
 
 
-class Experiment(BaseModel):
+class Experiment(Settings):
     """Everything that decides a run. "Depth" counts hidden layers; the output layer is extra."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     dataset: PathText = field(
         "digits", "Data", "A built-in data set, or the path of your own file.", {"min_length": 1},
@@ -201,31 +196,24 @@ class Experiment(BaseModel):
         names = self.activation
         return names if isinstance(names, tuple) else (names,) * self.depth
 
+    @property
+    def rate(self) -> float:
+        return self.lr
+
+    @property
+    def files(self) -> list[str]:
+        return [self.dataset] * (self.dataset not in BUILT_IN)
+
     def replace(self, **changes: Any) -> Self:
-        """A checked copy with some settings changed."""
         settings = dict(self)
         if any(isinstance(changes.get(name), list | tuple) for name in ("width", "activation")):
             del settings["depth"]
         return type(self)(**settings | changes)
 
     def settings(self) -> dict[str, Any]:
-        """Every setting that has a value, as plain numbers, text and lists."""
         return self.model_dump(
             mode="json", exclude_none=True, exclude=None if self.columns else {"columns"}
         )
-
-    def with_event(self, event: Event) -> Self:
-        """With one more event. It is merged into any other of the same step."""
-        changes: dict[str, Any] = {}
-        for own in (*self.events, event):
-            changes |= own.model_dump(exclude_defaults=True) if own.step == event.step else {}
-        events = [*(own for own in self.events if own.step != event.step), Event(**changes)]
-        return self.replace(events=sorted(events, key=lambda own: own.step))
-
-    def rate_at(self, step: int) -> float:
-        """The learning rate from a step on, warm-up aside."""
-        past = sorted((own for own in self.events if own.step <= step), key=lambda own: own.step)
-        return [self.lr, *(own.lr for own in past if own.lr is not None)][-1]
 
     def describe(self, without: Collection[str] = ()) -> str:
         """One line, such as "digits, 6×64 ReLU, He, adam 0.001". It names every other setting that
@@ -253,26 +241,14 @@ class Experiment(BaseModel):
         unusual = [n for n in others if getattr(self, n) != Experiment.model_fields[n].default]
         return ", ".join(filter(None, [*parts, *map(self.setting, unusual)]))
 
-    def value(self, name: str) -> str:
-        """One setting's value, as it is shown."""
-        return label(name, getattr(self, name))
-
-    def setting(self, name: str) -> str:
-        """One setting in words, such as "learning rate 0.1"."""
-        if name == "events":
-            return self.value(name) or "no change in mid-run"
-        return f"{SETTINGS[name].title.lower()} {self.value(name)}"
-
     def located(self) -> Self:
-        """With its data file's full path, which other processes and later days can still follow."""
-        if self.dataset in BUILT_IN:
+        if not self.files:
             return self
         return self.replace(dataset=Path(self.dataset).expanduser().absolute())
 
     def near(self, folder: Path) -> Self:
-        """With its data file's full path, if that file is in this folder."""
         beside = folder / self.dataset
-        if self.dataset not in BUILT_IN and beside.exists():
+        if self.files and beside.exists():
             return self.replace(dataset=beside.absolute())
         return self
 
@@ -288,13 +264,9 @@ class Experiment(BaseModel):
         )
 
     def without_folders(self) -> Self:
-        """For links and reports, which others see: a data file keeps only its name."""
         name = PureWindowsPath(self.dataset).name  # which takes either slash
         shadows = name in BUILT_IN and name != self.dataset
         return self.model_copy(update={"dataset": "./" * shadows + name})
-
-    def to_toml(self) -> str:
-        return tomli_w.dumps(self.settings())
 
     def save(self, path: str | Path) -> None:
         Path(path).expanduser().write_text(self.to_toml(), encoding="utf-8")
@@ -308,19 +280,12 @@ class Experiment(BaseModel):
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"{path.name}: {getattr(error, 'strerror', None) or error}") from None
 
-    def to_text(self) -> dict[str, str]:
-        """Every setting as text, as it stands in a link or on the command line."""
-        return {
-            name: value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-            for name, value in self.settings().items()
-        }
-
     @classmethod
     def from_text(cls, settings: Mapping[str, str]) -> Self:
         return cls(**{name: parse_setting(name, text) for name, text in settings.items()})
 
 
-SETTINGS = {
+SETTINGS = Experiment.offered = {
     name: next(entry for entry in own.metadata if isinstance(entry, Setting))
     for name, own in Experiment.model_fields.items()
 }

@@ -13,6 +13,7 @@ import numpy as np
 from actlab.errors import InputError
 from actlab.settings import activations
 from actlab.settings.experiment import SETTINGS, Experiment, choices
+from actlab.settings.task import UNFREEZE, AnySettings
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,7 +25,7 @@ MAX_COUNT = 10_000
 RANGES = {name: own.sweep for name, own in SETTINGS.items() if isinstance(own.sweep, str)}
 NAMED = {
     name: named
-    for name, own in SETTINGS.items()
+    for name, own in (SETTINGS | {"unfreeze": UNFREEZE}).items()
     if own.group and name not in RANGES and (named := tuple(own.sweep) or choices(name))
 }
 
@@ -77,7 +78,7 @@ class Grid:
 
     def __init__(
         self,
-        base: Experiment,
+        base: AnySettings,
         axes: Mapping[str, Any],
         *,
         most: int = MAX_CELLS,
@@ -92,7 +93,7 @@ class Grid:
             raise InputError(f"{', '.join(axes)}: together these make more than {most:,} runs")
         first = {} if lenient else {name: values[0] for name, values in self.axes.items()}
         for name, values in self.axes.items():  # checked now, and not an hour into the job
-            for index, value in enumerate(values if name in SETTINGS or not lenient else ()):
+            for index, value in enumerate(values if name in base.offered or not lenient else ()):
                 with suppress(*[InputError] * lenient):
                     values[index] = getattr(base.replace(**first | {name: value}), name)
 
@@ -103,7 +104,7 @@ class Grid:
 
     @property
     def datasets(self) -> list[str]:
-        return self.axes.get("dataset", [self.base.dataset])
+        return self.axes.get("dataset", self.base.files)
 
     def __len__(self) -> int:
         return math.prod(map(len, self.axes.values()))
@@ -112,16 +113,18 @@ class Grid:
         for values in product(*self.axes.values()):
             yield dict(zip(self.axes, values, strict=True))
 
-    def experiment(self, cell: Mapping[str, Any]) -> Experiment:
+    def experiment(self, cell: Mapping[str, Any]) -> AnySettings:
         experiment = self.base.replace(**cell)
         if self.own_init and "init" not in cell:
-            return experiment.replace(init=activations.recommended_init(experiment.activations[0]))
+            first = experiment.activations[0] if isinstance(experiment, Experiment) else None
+            name = first or experiment.activation
+            return experiment.replace(init=name and activations.recommended_init(str(name)))
         return experiment
 
     def cell(self, index: int) -> dict[str, Any]:
         return next(islice(self.cells(), index, None))
 
-    def __iter__(self) -> Iterator[Experiment]:
+    def __iter__(self) -> Iterator[AnySettings]:
         return map(self.experiment, self.cells())
 
     def table(self, outcomes: Mapping[int, Mapping[str, Any]]) -> "pd.DataFrame":

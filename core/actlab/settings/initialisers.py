@@ -1,7 +1,7 @@
 """The table of initialisations. Each draws one layer's weights (units, fan-in) and biases."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.random import Generator
@@ -15,9 +15,17 @@ class Initialiser:
 
     label: str
     draw: Draw
-    pytorch: str  # the same thing in PyTorch, for a weight `w`
+    function: str  # the same thing in torch.nn.init
+    options: dict[str, object] = field(default_factory=dict)
+    then: str = ""  # what that function leaves to be done
     first_layer: Draw | None = None
     unit_variance: bool = False  # afterwards, rescale each layer on a batch of data
+
+    @property
+    def pytorch(self) -> str:
+        """As a line of code, for a weight `w`."""
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"nn.init.{self.function}(w{options})" + f"  # then {self.then}" * bool(self.then)
 
 
 def _normal(variance: Callable[[int, int], float]) -> Draw:
@@ -61,38 +69,33 @@ def _asymmetric(random: Generator, fan_in: int, units: int) -> tuple[np.ndarray,
 
 
 INITIALISERS = {
-    "he": Initialiser("He", _normal(_he), "nn.init.kaiming_normal_(w)"),
-    "xavier": Initialiser("Xavier", _normal(_xavier), "nn.init.xavier_normal_(w)"),
+    "he": Initialiser("He", _normal(_he), "kaiming_normal_"),
+    "xavier": Initialiser("Xavier", _normal(_xavier), "xavier_normal_"),
     "lecun": Initialiser(
-        "LeCun",
-        _normal(lambda fan_in, units: 1 / fan_in),
-        'nn.init.kaiming_normal_(w, nonlinearity="linear")',
+        "LeCun", _normal(lambda fan_in, units: 1 / fan_in),
+        "kaiming_normal_", {"nonlinearity": "linear"},
     ),
-    "he_uniform": Initialiser("He, uniform", _uniform(_he), "nn.init.kaiming_uniform_(w)"),
-    "xavier_uniform": Initialiser(
-        "Xavier, uniform", _uniform(_xavier), "nn.init.xavier_uniform_(w)"
-    ),
+    "he_uniform": Initialiser("He, uniform", _uniform(_he), "kaiming_uniform_"),
+    "xavier_uniform": Initialiser("Xavier, uniform", _uniform(_xavier), "xavier_uniform_"),
     "torch_default": Initialiser(
-        "PyTorch's default", _torch_default, "nn.init.kaiming_uniform_(w, a=5**0.5)"
+        "PyTorch's default", _torch_default, "kaiming_uniform_", {"a": 2.236}
     ),
-    "orthogonal": Initialiser("Orthogonal", _orthogonal, "nn.init.orthogonal_(w)"),
+    "orthogonal": Initialiser("Orthogonal", _orthogonal, "orthogonal_"),
     "lsuv": Initialiser(
-        "LSUV",
-        _orthogonal,
-        "nn.init.orthogonal_(w)  # then divide by the std of the layer's output on a batch",
-        unit_variance=True,
+        "LSUV", _orthogonal, "orthogonal_",
+        then="divide by the std of the layer's output on a batch", unit_variance=True,
     ),
     "asymmetric": Initialiser(
-        "Asymmetric",
-        _asymmetric,
-        "nn.init.normal_(w, std=0.6007 / w.shape[1] ** 0.5)  # then one Beta(2, 1) entry per unit",
+        "Asymmetric", _asymmetric, "kaiming_normal_", {"nonlinearity": "linear"},
+        then="multiply by 0.6007, and draw one entry per unit from Beta(2, 1)",
         first_layer=_normal(_he),
     ),
-    "normal": Initialiser("Normal, std 1", _normal(lambda *_: 1), "nn.init.normal_(w)"),
-    "uniform": Initialiser("Uniform, ±1", _uniform(lambda *_: 1 / 3), "nn.init.uniform_(w, -1, 1)"),
+    "normal": Initialiser("Normal, std 1", _normal(lambda *_: 1), "normal_"),
+    "uniform": Initialiser(
+        "Uniform, ±1", _uniform(lambda *_: 1 / 3), "uniform_", {"a": -1, "b": 1}
+    ),
     "constant": Initialiser(
         "Constant",
-        lambda random, fan_in, units: (np.ones((units, fan_in)), np.zeros(units)),
-        "nn.init.ones_(w)",
+        lambda random, fan_in, units: (np.ones((units, fan_in)), np.zeros(units)), "ones_",
     ),
-}
+}  # fmt: skip

@@ -6,6 +6,8 @@ from typing import Any
 from actlab.settings import activations
 from actlab.settings.initialisers import INITIALISERS
 
+NETWORKS = {"mlp": "MLP", "cnn": "CNN", "transformer": "Transformer"}
+AS_WRITTEN = "as written"
 EVENTS_NAMED = 3  # the latest
 
 
@@ -20,6 +22,10 @@ def show(value: Any) -> str:
 
 def label(name: str, value: Any) -> str:
     """A setting's value under its proper name, where it has one."""
+    if value is None and name != "target":
+        return AS_WRITTEN
+    if name == "network":
+        return NETWORKS.get(value, value)
     if name == "activation":
         names = [value] if isinstance(value, str) else value
         return "/".join(map(activations.label, names[:1] if len(set(names)) == 1 else names))

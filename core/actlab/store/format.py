@@ -18,8 +18,9 @@ from safetensors import numpy as safetensors
 from actlab.errors import InputError
 from actlab.recording import STATES, Frame, Setup, Status
 from actlab.settings.experiment import Experiment
+from actlab.settings.task import TaskSettings
 
-VERSION = 3
+VERSION = 4
 HEADER = "run.json"
 FRAMES = "frames.bin"
 WEIGHTS = "weights.safetensors"
@@ -27,6 +28,7 @@ FIXES = "fixes.json"
 NAME = "name.txt"
 MAX_ZIP_BYTES = 2 << 30  # unpacked, of the files that are read
 TIE = 0.015  # fixes whose scores are this close count as equal
+OUT_OF_TIME = "Not confirmed in the time given"  # a fix's note
 
 _RECORD = struct.Struct("<II")  # a frame's length and CRC-32
 _PARTS = ("overall", "layers", "units", "pictures", "logged", "heads")
@@ -46,7 +48,7 @@ class Fix(BaseModel):
 
     model_config = _CONFIG
 
-    changes: dict[str, Any]  # for Experiment.replace; empty for the unchanged control
+    changes: dict[str, Any]  # for `replace`; empty for the unchanged control
     label: str  # the change in plain words
     val_score: float  # the mean over seeds; one that diverged counts 0, and it is NaN if all did
     scores: tuple[float, ...]  # seed by seed
@@ -54,6 +56,8 @@ class Fix(BaseModel):
     damaged: bool = False  # healthy on every seed, with a warning on some
     works: bool  # it learnt and is healthy on every seed, and is no worse than the control
     code: str  # the lines of PyTorch that make the change
+    note: str = ""  # why it has fewer than three seeds; of the control, what that shows
+    undoes_fault: bool = False  # whether it puts right what was seen to be off in a task
 
     @property
     def merit(self) -> float:
@@ -62,7 +66,11 @@ class Fix(BaseModel):
 
 def merit(scores: Sequence[float]) -> float:
     """Halfway between the mean and the worst seed, since a fix has to hold on a new one."""
-    return -np.inf if np.isnan(scores).any() else float(np.mean(scores) + min(scores)) / 2
+    return (
+        -np.inf
+        if not scores or np.isnan(scores).any()
+        else float(np.mean(scores) + min(scores)) / 2
+    )
 
 
 _fixes = TypeAdapter(list[Fix], config=ConfigDict(ser_json_inf_nan="constants", defer_build=True))
@@ -77,6 +85,7 @@ class Header(BaseModel):
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
     status: Status
     experiment: Experiment | None
+    task: TaskSettings | None = None
     data_checksum: int | None  # tells whether a data file still holds what was trained on
     setup: Setup
 

@@ -14,6 +14,7 @@ from actlab.diagnose import Diagnosis, Finding, diagnose
 from actlab.errors import InputError
 from actlab.recording import STATES, Frame, Recording, Status
 from actlab.settings.experiment import Experiment
+from actlab.settings.task import AnySettings, TaskSettings
 from actlab.store import format, home
 from actlab.store.folder import Reader, Writer, read_whole, write_whole
 from actlab.store.format import Fix
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from torch import Tensor, nn
 
+    from actlab.tasks.task import Task
+
 Weights = tuple[dict[str, np.ndarray] | None, int | None]  # and the step that they are from
 
 
@@ -29,7 +32,7 @@ class RunRecord:
     """A recording with its findings, weights and fixes. It can be kept in step with a folder."""
 
     def __init__(
-        self, recording: Recording, experiment: Experiment | None = None, *, name: str = ""
+        self, recording: Recording, experiment: AnySettings | None = None, *, name: str = ""
     ) -> None:
         self.recording = recording
         self.experiment = experiment  # None for a watched model
@@ -150,10 +153,28 @@ class RunRecord:
         return self._weights
 
     def model(self) -> "nn.Module":
-        """The trained network as a plain module, in eval mode. Classes come out as logits."""
+        """The trained network as a plain module, in eval mode. An MLP's classes come out as
+        logits; a task's model takes its inputs as they are in its data."""
         from actlab.engine.modules import trained_network
 
+        if isinstance(self.experiment, TaskSettings):
+            if not (weights := self.weights):
+                raise InputError("this run has no saved weights")
+            return self.task().trained(weights)
         return trained_network(self._trained(), len(self.recording.setup.classes), self.weights)
+
+    def task(self) -> "Task":
+        """What it trained, to be changed and trained again."""
+        from actlab.tasks.loading import with_code
+
+        if isinstance(self.experiment, TaskSettings):
+            return with_code(self.experiment)
+        if self.experiment:
+            raise InputError("this run is of an Experiment, which `run.experiment` holds")
+        raise InputError(
+            "a model can be trained again only in the process that watched its training. Use "
+            "`actlab watch --fix`, or build an actlab.Task"
+        )
 
     def data(self) -> "tuple[Tensor, Tensor, Tensor, Tensor]":
         """x_train, y_train, x_val, y_val, as the network saw them."""
@@ -285,7 +306,7 @@ class RunRecord:
         self.fixes = format.decode_fixes(files.get(format.FIXES) or b"[]")
 
     def _take(self, header: format.Header, frames: list[Frame]) -> None:
-        self.experiment, self.created = header.experiment, header.created
+        self.experiment, self.created = header.experiment or header.task, header.created
         self.data_checksum = header.data_checksum
         self.recording.setup = header.setup
         self.recording.frames.extend(frames)
@@ -295,7 +316,8 @@ class RunRecord:
         return format.Header(
             created=self.created,
             status=status,
-            experiment=self.experiment,
+            experiment=self.experiment if isinstance(self.experiment, Experiment) else None,
+            task=self.experiment if isinstance(self.experiment, TaskSettings) else None,
             data_checksum=self.data_checksum,
             setup=self.recording.setup,
         )
@@ -303,6 +325,8 @@ class RunRecord:
     def _trained(self) -> Experiment:
         if self.experiment is None:
             raise InputError("this run watched your own model; it keeps neither weights nor data")
+        if isinstance(self.experiment, TaskSettings):
+            raise InputError("this run is of a Task, whose data is not kept with it")
         return self.experiment
 
     def __repr__(self) -> str:

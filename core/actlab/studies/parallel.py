@@ -1,7 +1,9 @@
 """The one way to train many runs: in cache-sized populations, on every core or on Dask."""
 
+import math
 import os
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -22,7 +24,10 @@ from actlab.errors import InputError
 from actlab.machine import shared_memory_left
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
+from actlab.settings.task import AnySettings
 from actlab.studies.train import cancelled, check_cancelled, train_together
+from actlab.tasks.task import Task
+from actlab.threads import threads
 
 WORKER_BYTES = 1 << 30  # set aside for each process: torch itself takes a third of this
 ANY = 1 << 30  # members
@@ -30,8 +35,10 @@ IDLE_SECONDS = 120  # after which a helper process leaves
 LOST = (loky.BrokenProcessPool, ShutdownExecutorError)  # a helper was killed, or its pool replaced
 
 T = TypeVar("T")
-Numbered = tuple[int, Experiment]
-Chunk = dict[int, Experiment]  # experiments of one spec, by their position in the whole job
+Numbered = tuple[int, AnySettings]
+Chunk = dict[
+    int, AnySettings
+]  # experiments of one spec or one task, by their position in the whole job
 
 
 def cores() -> int:
@@ -46,9 +53,11 @@ def train_many(
     first: int = ANY,
     helpers: bool = True,
     scheduler: str | None = None,
-    train: Callable[[list[Experiment]], list[Run]] = train_together,
+    train: Callable[[list[Any]], list[Any]] = train_together,
+    deadline: float = math.inf,
 ) -> Generator[dict[int, Any], None, None]:
-    """Runs or their summaries by number, as they finish. Closing the iterator cancels the rest.
+    """Runs or their summaries by number, as they finish. Closing the iterator cancels the rest,
+    and so does reaching `deadline`, a time of `time.monotonic`.
 
     Up to `most` train together. All see one version of a data file, or else it is refused.
     """
@@ -58,14 +67,15 @@ def train_many(
         chunks(_pinning(numbered, versions), most, first),
         helpers=helpers,
         scheduler=scheduler,
+        deadline=deadline,
     )
 
 
 def _pinning(numbered: Iterable[Numbered], versions: dict[str, str]) -> Iterator[Numbered]:
     """Notes what each data file holds when it is first met."""
     for index, experiment in numbered:
-        if (located := experiment.located()).dataset not in versions:
-            versions[located.dataset] = data.version(located.dataset)
+        for name in {*(located := experiment.located()).files} - versions.keys():
+            versions[name] = data.version(name)
         yield index, located
 
 
@@ -73,7 +83,7 @@ def _train_chunk(
     summarise: Callable[[Run], Any] | None, train: Any, versions: dict[str, str], chunk: Chunk
 ) -> Any:
     def check_data() -> None:
-        for name in {experiment.dataset for experiment in chunk.values()}:
+        for name in {name for experiment in chunk.values() for name in experiment.files}:
             if data.version(name) != versions[name]:
                 raise InputError(f"{name} has changed since this study began. Start it again.")
 
@@ -88,6 +98,9 @@ def chunks(numbered: Iterable[Numbered], most: int = ANY, first: int = ANY) -> I
     `first` one gives an early result."""
     waiting: dict[PopulationSpec, Chunk] = defaultdict(dict)
     for index, experiment in numbered:
+        if not isinstance(experiment, Experiment):
+            yield {index: experiment}
+            continue
         spec = PopulationSpec.of(experiment)
         waiting[spec][index] = experiment
         if len(waiting[spec]) >= min(most, first, spec.members_in_cache):
@@ -111,23 +124,39 @@ def parallel_map(
     *,
     helpers: bool = True,
     scheduler: str | None = None,
+    deadline: float = math.inf,
 ) -> Generator[T, None, None]:
     """The result of `work` on each chunk, as they finish."""
     jobs = iter(jobs)
     first = list(islice(jobs, 2))
-    on_cpu = all(experiment.device == "cpu" for chunk in first for experiment in chunk.values())
+    members = [own for chunk in first for own in chunk.values()]
+    count = cores() - 1 if helpers and len(first) > 1 and all(map(_can_share, members)) else 0
+    if count and isinstance(members[0], Task):
+        work = partial(_on_one_thread, work)
     with ExitStack() as stack:
         pools = [stack.enter_context(_dask(work, scheduler) if scheduler else _this_process(work))]
-        if helpers and not scheduler and on_cpu and len(first) > 1 and (count := cores() - 1):
+        if count and not scheduler:
             pools.append(stack.enter_context(_helpers(work, count)))
-        yield from _window(pools, chain(first, jobs))
+        yield from _window(pools, chain(first, jobs), deadline)
 
 
-def _window(pools: list[Pool], jobs: Iterator[Chunk]) -> Iterator[Any]:
+def _can_share(experiment: AnySettings) -> bool:
+    """Whether other processes on this computer can help with it."""
+    if isinstance(experiment, Task):
+        return experiment.place.type == "cpu" and experiment.source.packed is not None
+    return experiment.device == "cpu"
+
+
+def _on_one_thread(work: Callable[[Chunk], T], chunk: Chunk) -> T:
+    with threads(1):
+        return work(chunk)
+
+
+def _window(pools: list[Pool], jobs: Iterator[Chunk], deadline: float) -> Iterator[Any]:
     """Keeps each pool just busy, so that memory stays flat however many chunks there are."""
     flying: dict[Future, tuple[Pool, Chunk]] = {}
     again: deque[Chunk] = deque()  # those of a pool that was lost
-    while True:
+    while time.monotonic() < deadline:
         starting = [future for pool in pools for future in pool.starting if not future.done()]
         for pool in pools:
             for _ in range(pool.size() - sum(own is pool for own, _ in flying.values())):

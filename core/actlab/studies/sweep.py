@@ -17,9 +17,11 @@ from actlab.run import Run
 from actlab.settings.experiment import Experiment
 from actlab.settings.grid import MAX_COMPARED, Grid
 from actlab.settings.stress import ACTIVATIONS, SEEDS, StressGrid
+from actlab.settings.task import AnySettings
 from actlab.store import format, home
 from actlab.studies import parallel
 from actlab.studies.train import check_possible, train_for_verdicts
+from actlab.tasks.task import Task
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,7 +31,7 @@ RESUMABLE_SECONDS = 30 * 24 * 3600
 Rows = dict[int, dict[str, Any]]  # outcomes, by their cell's position in the grid
 
 
-def compare(experiment: Experiment, *, own_init: bool = False, **axes: Iterable[Any]) -> list[Run]:
+def compare(experiment: AnySettings, *, own_init: bool = False, **axes: Iterable[Any]) -> list[Run]:
     """One run for each combination of the given settings, the last varying fastest.
 
     Runs with the same seed see the same batches. With `own_init`, each activation gets the
@@ -43,7 +45,7 @@ def compare(experiment: Experiment, *, own_init: bool = False, **axes: Iterable[
 
 
 def sweep(
-    experiment: Experiment,
+    experiment: AnySettings,
     *,
     scheduler: str | None = None,
     progress: Callable[[int, int], object] | None = None,
@@ -55,12 +57,12 @@ def sweep(
     `progress` is called with the number of cells done and their total. If it is interrupted, the
     same call resumes it.
     """
-    grid = Grid(experiment, axes)
+    grid = Grid(_scored(experiment), axes)
     return grid.table(_finished(grid, scheduler, progress))
 
 
 def stress(
-    experiment: Experiment | None = None,
+    experiment: AnySettings | None = None,
     activations: Iterable[str] = ACTIVATIONS,
     *,
     seeds: int = SEEDS,
@@ -69,10 +71,15 @@ def stress(
 ) -> Stress:
     """Train each activation as the experiment says, and then deep, with large steps, large weights
     or a negative bias, and on unscaled data. The other arguments are those of `sweep`."""
-    grid = StressGrid(experiment or Experiment(), activations, seeds)
+    grid = StressGrid(_scored(experiment or Experiment()), activations, seeds)
     for name in grid.axes["activation"]:  # only the conditions may be impossible
         check_possible(grid.base.replace(activation=name))
     return Stress(grid, _finished(grid, scheduler, progress))
+
+
+def _scored(experiment: AnySettings) -> AnySettings:
+    """Every cell is to have a held-out score."""
+    return experiment.sampled() if isinstance(experiment, Task) else experiment
 
 
 def _finished(
@@ -89,7 +96,7 @@ def _finished(
 
 def possible(
     grid: Grid, refused: Rows, skip: Container[int] = ()
-) -> Iterator[tuple[int, Experiment]]:
+) -> Iterator[tuple[int, AnySettings]]:
     """A grid's experiments by position. A lenient one's impossible cells go into `refused`."""
     for index, cell in enumerate(grid.cells()):
         if index not in skip:
@@ -130,6 +137,7 @@ def _share(grid: Grid) -> int:
 def _checkpoint(grid: Grid) -> Path:
     """Named after everything that decides the results, a data file's contents included."""
     contents = [data.version(name) for name in grid.datasets]
+    contents += [grid.base.source.token] if isinstance(grid.base, Task) else []
     identity = repr(
         (version("actlab"), format.VERSION, grid.base, grid.axes, grid.own_init, contents)
     )

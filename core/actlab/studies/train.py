@@ -9,14 +9,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from actlab.data import BUILT_IN
 from actlab.diagnose.verdict import needs_more_frames
+from actlab.engine.loop import Loop
 from actlab.engine.modules import curve_of
 from actlab.engine.spec import PopulationSpec
 from actlab.engine.training import Training
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
-from actlab.settings.schedule import VERDICT_FRAMES
+from actlab.settings.schedule import TASK_VERDICT_FRAMES, VERDICT_FRAMES
+from actlab.settings.task import AnySettings, TaskSettings
+from actlab.tasks.loading import with_code
+from actlab.trainer.training import TaskTraining
 
 WEIGHTS_EVERY = 1.0  # seconds between saves of a run's weights while it trains
 
@@ -30,35 +33,34 @@ def check_cancelled() -> None:
 
 
 class Session:
-    """A `Training` whose members are `Run`s, kept up to date on disk where they have folders.
-
-    Leaving it early, by an error or Ctrl-C, marks the runs as stopped.
-    """
+    """A training, of a population or of one task, whose members are `Run`s, kept up to date on disk
+    where they have folders. Leaving it early, by an error or Ctrl-C, marks them as stopped."""
 
     def __init__(
         self,
-        experiments: Sequence[Experiment],
+        experiments: Sequence[AnySettings],
         folders: Sequence[str | Path] = (),
         *,
         frames: int | None = None,
         bare: bool = False,
         replay: bool = True,
     ) -> None:
-        self.training = Training(
-            [e.located() for e in experiments], frames=frames, bare=bare, replay=replay
-        )
+        self.training: Loop[Any]
+        if networks := [own.located() for own in experiments if isinstance(own, Experiment)]:
+            self.training = Training(networks, frames=frames, bare=bare, replay=replay)
+        else:
+            (task,) = experiments
+            self.training = TaskTraining(with_code(task), frames=frames, bare=bare)  # type: ignore[arg-type]
         self.runs = [Run(member.recording, member.experiment) for member in self.training.members]
         self._bare, self._saved_at = bare, -WEIGHTS_EVERY
-        for run, own, split in zip(
-            self.runs, experiments, self.training.population.splits, strict=True
-        ):
-            if not bare and own.dataset not in BUILT_IN:
-                run.data_checksum = split.checksum
+        for run, own in zip(self.runs, networks, strict=False):
+            if own.files and not bare:
+                run.data_checksum = own.split().checksum
         for run, folder in zip(self.runs, folders, strict=False):
             run.write_to(folder)
 
     def advance(self, **limits: Any) -> None:
-        """As `Training.advance`."""
+        """As `Loop.advance`."""
         self.training.advance(**limits)
         self.flush(weights=time.monotonic() - self._saved_at > WEIGHTS_EVERY)
 
@@ -94,7 +96,7 @@ class Session:
 
 
 def train_together(
-    experiments: Sequence[Experiment], frames: int | None = None, bare: bool = False
+    experiments: Sequence[AnySettings], frames: int | None = None, bare: bool = False
 ) -> list[Run]:
     """Train experiments of one spec to the end, in memory, with few pictures."""
     with Session(experiments, frames=frames, bare=bare, replay=False) as session:
@@ -103,8 +105,10 @@ def train_together(
     return session.runs
 
 
-def train_for_verdicts(experiments: Sequence[Experiment]) -> list[Run]:
+def train_for_verdicts(experiments: Sequence[AnySettings]) -> list[Run]:
     """As `train_together`, with as few frames as give the verdict that `train` gives."""
+    if isinstance(experiments[0], TaskSettings):
+        return train_together(experiments, TASK_VERDICT_FRAMES, bare=True)
     runs = train_together(experiments, VERDICT_FRAMES, bare=True)
     doubtful = [i for i, run in enumerate(runs) if needs_more_frames(run.recording, run.diagnosis)]
     again = train_together([experiments[i] for i in doubtful], bare=True) if doubtful else []
@@ -113,8 +117,10 @@ def train_for_verdicts(experiments: Sequence[Experiment]) -> list[Run]:
     return runs
 
 
-def check_possible(experiment: Experiment) -> Experiment:
+def check_possible(experiment: AnySettings) -> AnySettings:
     """Refuse, before it joins a population, what would fail there and take the others with it."""
+    if isinstance(experiment, TaskSettings):
+        return with_code(experiment).check()
     PopulationSpec.of(experiment).check_resources()
     for name in set(experiment.activations):
         curve_of(name, experiment.leak)
@@ -122,13 +128,14 @@ def check_possible(experiment: Experiment) -> Experiment:
 
 
 def train(
-    experiment: Experiment,
+    experiment: AnySettings,
     *,
     folder: str | Path | None = None,
     frames: int | None = None,
     progress: Callable[[int], object] | None = None,
 ) -> Run:
-    """Train one network and measure it in about `frames` frames (60 unless the run is long).
+    """Train an `Experiment` or a `Task`, and measure it in about `frames` frames. Unless the run is
+    long, that is 60 and 12.
 
     With `folder`, the run is written there as it trains, and `actlab.load` can open it meanwhile.
     `progress` is called with the number of steps done.

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import groupby, islice
 
 import numpy as np
@@ -21,7 +22,7 @@ JOINED_ROWS = 4096
 USUAL_RATE, NEARLY_MISSED, LEAST_FIRING = 0.1, 0.03, 16
 
 Inputs = tuple[tuple, dict]
-Replay = Callable[[Iterable[Inputs]], Generator[dict[Site, LayerStats], None, None]]
+Passes = Generator[dict[Site, LayerStats], None, None]
 
 
 class Firing:
@@ -45,8 +46,13 @@ class Firing:
             _, examples, size = self.inputs.popleft()
             self._examples, self._bytes = self._examples - examples, self._bytes - size
 
-    def count(self, window: Window, replay: Replay) -> None:
-        """Go back through the kept inputs, until each silent unit has fired or had rows enough."""
+    def calls(self, model: Callable) -> Iterator[Callable[[], object]]:
+        """On the kept inputs, the latest first."""
+        for args, kwargs in _joined(own for own, _, _ in reversed(self.inputs)):
+            yield partial(model, *args, **kwargs)
+
+    def count(self, window: Window, passes: Passes) -> None:
+        """Go through more passes, until each silent unit has fired or had rows enough."""
         silent = {
             s: _hits(own) == 0
             for s, own in window.layers.items()
@@ -55,7 +61,7 @@ class Firing:
         counted = {site: (np.zeros(site.units), 0) for site in silent}
         if not any(flags.any() for flags in silent.values()):
             return
-        with closing(replay(_joined(own for own, _, _ in reversed(self.inputs)))) as passes:
+        with closing(passes):
             for layers in passes:
                 for site in silent.keys() & layers.keys():
                     silent[site] &= _hits(layers[site]) == 0

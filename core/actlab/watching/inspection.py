@@ -17,6 +17,7 @@ from actlab.capture import ModuleIndex, Tracer
 from actlab.capture.hooks import state_restored
 from actlab.capture.padding import MaskOf
 from actlab.capture.passes import Detail, ForwardPass
+from actlab.capture.pretrained import looks_trained
 from actlab.capture.sites import Site
 from actlab.capture.tensors import map_nested, subsample, tensors_in
 from actlab.errors import InputError
@@ -25,7 +26,6 @@ from actlab.recording import Recording, Setup
 from actlab.run import Run
 from actlab.store import home
 from actlab.watching import output
-from actlab.watching.checks import looks_trained
 from actlab.watching.firing import silent_rows
 from actlab.watching.losses import ENTRIES
 from actlab.watching.recorder import Recorder

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Collection
 
 from torch import Tensor
 
@@ -12,6 +13,8 @@ from actlab.measure.frame import make_frame
 from actlab.measure.heads import HeadStats
 from actlab.measure.layer import LayerStats
 from actlab.recording import Attention, Frame, Layer, Recording, Wiring
+from actlab.watching.checks import LoopChecks
+from actlab.watching.losses import LossRecord
 from actlab.watching.window import Window
 
 MAX_UNOBSERVED = 20
@@ -67,6 +70,23 @@ class Recorder:
         known = self.recording.setup.unobserved
         if not set(sentences) <= set(known):
             self.update(unobserved=tuple(dict.fromkeys(known + sentences))[:MAX_UNOBSERVED])
+
+    def describe(
+        self,
+        checks: LoopChecks,
+        loss: LossRecord | None,
+        step: int,
+        moved: Collection[str],
+        classes: int | None = None,
+    ) -> None:
+        """Bring the setup up to date with what has been seen of the training."""
+        seen = checks.observations(step, moved)
+        self.update(observations=seen, objective=checks.objective, pretrained=checks.pretrained)
+        if loss:
+            count = (
+                loss.spec.classes if classes is None else classes and (loss.spec.classes or classes)
+            )
+            self.update(loss=loss.spec.name, classes=tuple(map(str, range(count))))
 
     def release(self) -> bool:
         """Record the windows that are held, up to any that diverged. Returns whether one did."""
@@ -158,7 +178,9 @@ class Recorder:
             own if own and len(own.queries) == count else HeadStats.empty(count)
             for own, count in found
         ]
-        return make_frame(window.step, layers, weights, overall, logged=own, heads=heads)
+        return make_frame(
+            window.step, layers, weights, overall, logged=own | window.own, heads=heads
+        )
 
     def update(self, **fields: object) -> None:
         """Change the recording's setup."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from actlab.capture.passes import Call
 from actlab.capture.tensors import TensorMap, map_nested, tensors_in
 from actlab.private_torch import no_autocast
-from actlab.watching.losses import LossRecord
+from actlab.watching.losses import LOSSES, LossRecord
 
 MAX_CALLS = 2000
 FORWARD_CALLS = 32  # of the model, that are kept where the way to the loss is not
@@ -74,6 +74,25 @@ class CallGraph:
         found = tensors_in([call.arguments for call in self.calls.values()])
         return [tensor for tensor in found if isinstance(tensor, nn.Parameter)]
 
+    @property
+    def reaches_loss(self) -> bool:
+        return self._end is not None
+
+    def with_calls(self, change: Callable[[RecordedCall], RecordedCall]) -> "CallGraph":
+        other = CallGraph()
+        other.calls = {index: change(call) for index, call in self.calls.items()}
+        other._end = self._end
+        return other
+
+    def unscaled(self) -> "CallGraph":
+        """Without GradScaler's factor, the one tensor of one number that multiplies a loss last."""
+        if self._end and (last := self.calls[self._end.call]).name == "mul":
+            loss, factor = last.arguments[0][:2]
+            scales = type(factor) is Tensor and factor.numel() == 1 and not factor.requires_grad
+            if scales and isinstance(loss, Slot) and math.frexp(factor)[0] == 0.5:
+                return self._part(loss)
+        return self
+
     def add(self, made: Call, *, usable: bool = True) -> None:
         """A call is not `usable` if it overwrote its input, before that could be copied."""
         name, func, args, kwargs, result = made
@@ -107,8 +126,16 @@ class CallGraph:
 
     def leading_to(self, total: Tensor | None) -> "CallGraph":
         """The part that makes `total`. If that cannot be played, the model's latest calls."""
+        return self._part(None if total is None else self._slots.get(total))
+
+    def leading_to_loss(self) -> "CallGraph":
+        """The same, for the latest call of a loss function."""
+        found = (Slot(i, 0) for i, call in reversed(self.calls.items()) if call.name in LOSSES)
+        return self._part(next(found, None))
+
+    def _part(self, end: Slot | None) -> "CallGraph":
         part = CallGraph()
-        part._end = None if total is None else self._slots.get(total)
+        part._end = end
         needed = {part._end.call} if part._end else set()
         for index in reversed(self.calls):
             if index in needed:

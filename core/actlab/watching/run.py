@@ -18,10 +18,14 @@ from actlab.errors import InputError
 from actlab.private_torch import untraced
 from actlab.recording import Recording, Setup, Status
 from actlab.run import Run
+from actlab.settings.task import STEPS
 from actlab.store import home
+from actlab.tasks.task import Task
 from actlab.watching import output
 from actlab.watching.steps import parameters_of
 from actlab.watching.watcher import Watcher
+
+MOST_STEPS = 2000  # of a watched run's task
 
 OnFrame = Callable[[int, dict[str, float]], object]
 
@@ -80,6 +84,7 @@ class WatchedRun(Run):
     rerun, quiet = True, False
     on_frame: OnFrame | None = None
     tentative = False  # whether it is to leave no trace unless the model is trained
+    _task: Task | None = None
     _watcher: Watcher | None = None  # dropped on closing, so that the model is not kept alive
 
     def attach(
@@ -91,6 +96,7 @@ class WatchedRun(Run):
         self._displays: list[output.Display] = []
         watcher = Watcher(index, optimizer, self.recording, every, self._guard, self._on_frames)
         self._watcher, _open[self] = watcher, (index.model, optimizer)
+        self._keeper, self._steps = watcher.keeper, 0
         if watcher.alone and not self.tentative:  # otherwise the first step shows which rank writes
             self._place()
         self._guard(watcher.start)()
@@ -132,9 +138,21 @@ class WatchedRun(Run):
             raise
         finally:
             watcher.detach()
+            self._steps = watcher.step
             self._watcher = None
             del _open[self]
             self._end("stopped" if stopped or self._failed else "finished", watcher)
+
+    def task(self) -> Task:
+        """The model as it started, on the batches that were kept. This ends the watching."""
+        self.close()
+        if self._task is None:
+            steps = self._steps
+            if self.status != "finished" or self.recording.setup.steps:  # it was meant to go on
+                steps = max(steps, self.recording.setup.steps or STEPS)
+            task = Task.of(self._keeper.source())
+            self._task = task.replace(steps=min(steps, MOST_STEPS))
+        return self._task
 
     def __enter__(self) -> Self:
         return self
@@ -227,6 +245,7 @@ class WatchedRun(Run):
             fault = f"{error!r} in {Path(source.filename).name}, line {source.lineno}"
             watcher.note(f"A fault ended the watching at step {watcher.step}: {fault}.")
             self._report("fault", f"stopped watching at step {watcher.step}: {fault}.")
+            watcher.keeper.give_up("a fault ended the watching")
             with suppress(Exception):
                 watcher.stop()
                 watcher.release()

@@ -19,13 +19,11 @@ from actlab.watching.checks import ACTING_ROWS, LoopChecks
 from actlab.watching.losses import LossRecord
 from actlab.watching.passes import TrainingPass
 from actlab.watching.replay import Batch, CallGraph, ReplayBuffer
-from actlab.watching.window import Window
+from actlab.watching.window import LAST_BATCHES, Window
 
 DROPOUTS = (private_torch.Dropout, nn.MultiheadAttention)
 MINOR = 0.1  # a term with less than this weight, and this share of the total, is not the loss
 WORSE = 1.4  # times a loss: clearly above it
-# The last frame rests on at least this many rows of each layer, examples and batches.
-LAST_ROWS, LAST_EXAMPLES, LAST_BATCHES = 2048, 256, 4
 
 
 class Sampler(Tracer[TrainingPass]):
@@ -39,15 +37,16 @@ class Sampler(Tracer[TrainingPass]):
         index: ModuleIndex,
         guard: Guard,
         checks: LoopChecks,
-        on_gradient: Callable[[], None],
-        on_backward: Callable[[], None],
+        on_gradient: Callable[[], None] = lambda: None,
+        on_backward: Callable[[], None] = lambda: None,
+        on_batch: Callable[[Batch, CallGraph], None] = lambda batch, graph: None,
     ) -> None:
         super().__init__(index, guard)
         self.window, self.recent = Window(), ReplayBuffer()
         self.step, self.in_closure = 0, False
         self.loss: LossRecord | None = None  # of the latest batch that was fully traced
         self._checks, self._on_gradient, self._on_backward = checks, on_gradient, on_backward
-        self._graph = CallGraph()
+        self._on_batch, self._graph = on_batch, CallGraph()
         self._first: Batch | None = None
         self._scale = 0.0  # of the gradients accumulated since the last step
         self._modes: dict[nn.Module, bool] = {}  # which modules were in training mode
@@ -124,16 +123,14 @@ class Sampler(Tracer[TrainingPass]):
         try:
             with self._replaying():
                 for batch in batches:
-                    full = frozenset(s for s, own in window.layers.items() if _has_enough(own))
                     first = not window.batches
-                    played = self._play(batch, Detail(first, first, skipped=full))
+                    played = self._play(batch, Detail(first, first, skipped=window.full))
                     doubtful.append((batch, played))
                     if not self._is_stale(batch, played, window):
                         for _, own in doubtful:
                             window.merge(own)
                         doubtful = []
-                    enough = window.examples >= LAST_EXAMPLES and window.batches >= LAST_BATCHES
-                    if len(doubtful) > 1 or (enough and window.rows >= LAST_ROWS):
+                    if len(doubtful) > 1 or window.is_enough_for_last:
                         break
                 window.task.add(self._first_batch_now())
         except Exception:  # the model has been moved or changed since it saw these batches
@@ -143,14 +140,14 @@ class Sampler(Tracer[TrainingPass]):
         return window
 
     def unscored(
-        self, calls: Iterable[tuple[tuple, dict]]
+        self, calls: Iterable[Callable[[], object]]
     ) -> Generator[dict[Site, LayerStats], None, None]:
-        """The layers on each of some earlier inputs, with the weights as they stand."""
+        """The layers in each of some calls of the model, with the weights as they stand."""
         tracer = Tracer[ForwardPass](self.index)
         with suppress(Exception), self._replaying(), torch.no_grad(), closing(tracer):
             tracer.open(Detail())
-            for args, kwargs in calls:
-                self.index.model(*args, **kwargs)
+            for call in calls:
+                call()
                 yield tracer.passes.pop().layers
 
     def _forget(self) -> None:
@@ -164,6 +161,7 @@ class Sampler(Tracer[TrainingPass]):
         loss, scale = self._collect(trained, total, graph, self.window)
         examples = sum(done.examples for done in trained)
         self.recent.keep(Batch(self.step, graph, loss, examples))
+        self._on_batch(self.recent[-1], self._graph)
         self._first = self._first or self.recent[-1]
         self._scale += scale
         if not self.passes:
@@ -283,8 +281,3 @@ class Sampler(Tracer[TrainingPass]):
 def is_exported() -> bool:
     """Whether the model is being called only to be turned into a graph."""
     return torch.jit.is_tracing() or torch.compiler.is_exporting()
-
-
-def _has_enough(stats: LayerStats) -> bool:
-    """A layer with a row a position gets there long before one with a row an example."""
-    return stats.rows >= LAST_ROWS and stats.examples >= LAST_EXAMPLES

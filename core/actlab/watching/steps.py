@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from actlab.capture.tensors import local, subsample
 from actlab.measure.device import norms
 from actlab.private_torch import version
+from actlab.tasks.optimizer_edits import highest
 
 ENTRIES = 1 << 16  # of a larger layer, evenly spaced units stand for the rest
 SPIKE, JUMP = 10.0, 3.0
@@ -57,6 +58,17 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def sentinel_of(optimizer: torch.optim.Optimizer | None) -> Tensor | None:
+    """A small parameter near the input, whose gradient a NaN from anywhere reaches. It is read at
+    every step, so only on the CPU: an accelerator would have to be waited for."""
+    dense = [
+        parameter
+        for parameter in (parameters_of(optimizer) if optimizer else ())
+        if parameter.is_cpu and type(parameter.grad) is Tensor and not parameter.grad.is_sparse
+    ]
+    return min(dense[:3], key=Tensor.numel, default=None)
+
+
 class StepHooks:
     """Counts an optimizer's steps, and calls back only around those that have been asked for.
 
@@ -87,25 +99,13 @@ class StepHooks:
         self._undo, self._own_hooks = ExitStack(), ExitStack()
 
     def setting(self, name: str) -> float:
-        """The highest in any group of parameters."""
-        groups = self.optimizer.param_groups if self.optimizer else []
-        return max((float(group.get(name) or 0) for group in groups), default=math.nan)
+        return highest(self.optimizer, name) if self.optimizer else math.nan
 
     def attach(self) -> None:
         self._undo.callback(self._own_hooks.close)
         if self.optimizer:
             self._follow(self.optimizer)
         self._undo.enter_context(register_optimizer_step_pre_hook(self._any_hook))
-
-    def choose_sentinel(self) -> None:
-        """A small parameter near the input, which a NaN from anywhere reaches. It is read at every
-        step, so only on the CPU: an accelerator would have to be waited for."""
-        dense = [
-            parameter
-            for parameter in (parameters_of(self.optimizer) if self.optimizer else ())
-            if parameter.is_cpu and type(parameter.grad) is Tensor and not parameter.grad.is_sparse
-        ]
-        self.sentinel = min(dense[:3], key=Tensor.numel, default=None)
 
     def step_by_hand(self) -> None:
         """The weights have been updated without an optimizer."""

@@ -3,25 +3,28 @@
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from actlab.capture import ModuleIndex
-from actlab.capture.passes import Guard
+from actlab.capture.passes import Detail, Guard
 from actlab.private_torch import calls_reported
 from actlab.recording import Recording
 from actlab.watching import batches, nans
 from actlab.watching.checks import LoopChecks
 from actlab.watching.firing import Firing
+from actlab.watching.keeper import Keeper
 from actlab.watching.ranks import Ranks, in_group
 from actlab.watching.recorder import Log, Recorder
 from actlab.watching.sampler import Sampler, is_exported
 from actlab.watching.schedule import Plan, Schedule
-from actlab.watching.steps import HandUpdates, SpikeDetector, StepHooks, UpdateMeter
+from actlab.watching.steps import HandUpdates, SpikeDetector, StepHooks, UpdateMeter, sentinel_of
 from actlab.watching.window import Window
 
 FIT_EVERY = 16  # windows, after the eighth
+BATCH_ONLY = Detail(layers=False)
 
 
 class Watcher:
@@ -46,15 +49,19 @@ class Watcher:
             self._after_or_stop,
             self._checks.on_other_step,
         )
+        self.keeper = Keeper(index)
         self._sampler = Sampler(
-            index, guard, self._checks, self._before_update, self._after_backward
+            index, guard, self._checks, self._before_update, self._after_backward, self.keeper.keep
         )
         self._recorder, self._log = Recorder(recording, index), Log()
         self._updates, self._by_hand = UpdateMeter(), HandUpdates()
         self._firing = Firing()
         self._look_for_update = guard(self._notice_update)
+        self._keep_only = guard(partial(self._sampler.open, BATCH_ONLY))
         self._keep_inputs = guard(self._firing.keep)
         self._ranks = Ranks() if in_group() else None
+        if self._ranks:
+            self.keeper.give_up("it was trained in several processes")
         self._spikes: SpikeDetector | None = None
         self._schedule = Schedule(recording.setup.steps, every)
         self._baselines: dict[str, float] = {}
@@ -106,21 +113,20 @@ class Watcher:
 
     def detach(self) -> None:
         self.stop()
+        self.keeper.close()
         self._undo.close()
 
     def release(self) -> None:
         """Turn the windows that are held into frames."""
         if self._recorder.held:
-            checks, loss = self._checks, self._sampler.loss
-            seen = checks.observations(self.step, self._updates.moved)
-            self._recorder.update(
-                observations=seen, objective=checks.objective, pretrained=checks.pretrained
-            )
+            checks = self._checks
+            self._recorder.describe(checks, self._sampler.loss, self.step, self._updates.moved)
+            if checks.objective in ("adversarial", "reinforcement"):
+                self.keeper.give_up(
+                    f"in {checks.objective} training, its own answers make its data"
+                )
             if optimizer := self._steps.optimizer:
                 self._recorder.update(optimizer=type(optimizer).__name__.lower())
-            if loss:
-                classes = tuple(map(str, range(loss.spec.classes)))
-                self._recorder.update(loss=loss.spec.name, classes=classes)
             self._on_frames(self._recorder.release())
 
     def finish(self, rerun: bool, abrupt: bool) -> None:
@@ -135,7 +141,8 @@ class Watcher:
         if not (abrupt and self._ranks):  # the other ranks may never come
             if window := self._last_window(rerun and not abrupt):
                 if rerun and not abrupt and self.alone:
-                    self._firing.count(window, self._sampler.unscored)
+                    calls = self._firing.calls(self._index.model)
+                    self._firing.count(window, self._sampler.unscored(calls))
                 self._close_window(window, self.step, last=True)
             elif self._recorder.held:
                 self._log.give(self._recorder.held[-1])
@@ -190,7 +197,9 @@ class Watcher:
             if not closure:
                 sampler.check_step()
         if not self.step:
-            self._steps.choose_sentinel()
+            self._steps.sentinel = sentinel_of(self._steps.optimizer)
+        if self._steps.optimizer:
+            self.keeper.note_optimizer(self._steps.optimizer, self._steps.setting("lr"))
         if not self._steps.finite:
             self._trace_nan()
 
@@ -207,6 +216,9 @@ class Watcher:
             self._sampler.close()  # the function mode cannot be removed from inside a fault in it
         else:
             self._after()
+        if self._stopped and self.keeper.wants_every_step:  # it has diverged, and the loop goes on
+            self._sampler.step = self.step
+            self._keep_only()
 
     def _after_step(self) -> None:
         sampler, spikes, step, plan = self._sampler, self._spikes, self.step, self._schedule.plan
@@ -234,7 +246,8 @@ class Watcher:
 
     def _prepare_step(self) -> None:
         sampler, steps = self._sampler, self._steps
-        if detail := self._schedule.detail(self.step):
+        wanted = BATCH_ONLY if self.keeper.wants_every_step else None
+        if detail := self._schedule.detail(self.step) or wanted:
             continues = sampler.is_open and sampler.detail.layers
             if self.step == 1 or (detail.layers and not continues):  # it may have grown meanwhile
                 self._index.refresh()

@@ -17,6 +17,9 @@ from actlab.recording import Wiring
 from actlab.watching.losses import LossRecord
 from actlab.watching.passes import TrainingPass
 
+# The last frame rests on at least this many rows of each layer, examples and batches.
+LAST_ROWS, LAST_EXAMPLES, LAST_BATCHES = 2048, 256, 4
+
 
 @dataclass(eq=False)
 class Window:
@@ -34,6 +37,7 @@ class Window:
     by_weight: dict[str, dict[str, float]] = field(default_factory=dict)  # metric, then name
     task: TaskStats = field(default_factory=TaskStats)
     logged: dict[str, float] = field(default_factory=dict)
+    own: dict[str, float] = field(default_factory=dict)  # the user's, which no rule may read
     batches: int = 0
     examples: int = 0
     unobserved: dict[str, None] = field(default_factory=dict)  # an ordered set
@@ -44,6 +48,18 @@ class Window:
     def rows(self) -> int:
         """Of the layer that has fewest. A position in an image or a sequence is a row."""
         return min((stats.rows for stats in self.layers.values()), default=self.examples)
+
+    @property
+    def full(self) -> frozenset[Site]:
+        """The layers that have rows enough for a last frame. One with a row a position gets there
+        long before one with a row an example."""
+        enough = (s for s, own in self.layers.items() if own.rows >= LAST_ROWS)
+        return frozenset(s for s in enough if self.layers[s].examples >= LAST_EXAMPLES)
+
+    @property
+    def is_enough_for_last(self) -> bool:
+        enough = self.examples >= LAST_EXAMPLES and self.batches >= LAST_BATCHES
+        return enough and self.rows >= LAST_ROWS
 
     @property
     def diverged(self) -> bool:

@@ -1,0 +1,197 @@
+"""Which changes are worth trying on a task. Those that undo a fault seen in it go first."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from actlab.diagnose import Finding
+from actlab.diagnose.evidence import LARGE
+from actlab.fixes import proposals
+from actlab.fixes.proposals import ADAM, USUAL_RATE, Changes, rounded
+from actlab.settings.activations import ACTIVATIONS, recommended_init
+from actlab.settings.experiment import Experiment
+from actlab.tasks import data_edits, layer_edits, weight_edits
+from actlab.tasks.optimizer_edits import highest
+from actlab.tasks.survey import survey
+from actlab.tasks.task import Task
+
+FIRST_ROUND = 12  # changes
+FINE_TUNING = 30  # times less than the usual rate
+OTHER_RATES = {"adagrad": 0.03, "adadelta": 1.0, "lbfgs": 0.3}
+SMALL, BIG = 0.07, 2.0  # times the weights that He's initialisation draws
+OFF_CENTRE = 0.3  # a hidden layer's mean bias
+HEAVY_DROPOUT, HEAVY_DECAY = 0.55, 0.005
+REDRAWING = ("init", "init_scale", "bias", "activation", "norm")
+PRETRAINED = "its weights have been trained already, and this would undo that"
+
+
+class TaskProposals:
+    """The MLP's proposals are made for an experiment that resembles the task."""
+
+    def __init__(self, task: Task, findings: Sequence[Finding]) -> None:
+        self._task, self._findings, self._found = task, findings, survey(task.source)
+        found, optimizer = self._found, self._found.optimizer
+        name = task.optimizer or type(optimizer).__name__.lower()
+        name = "momentum" if name == "sgd" and highest(optimizer, "momentum") else name
+        self._usual = USUAL_RATE.get(name) or OTHER_RATES.get(name, USUAL_RATE["adam"])
+        self._usual /= FINE_TUNING if found.pretrained and not weight_edits.left_out(found) else 1
+        used = Counter(site.activation for site in found.hidden if site.activation in ACTIVATIONS)
+        rates = [*layer_edits.dropout_rates(found).values(), *found.dropouts.values()]
+        written = {
+            "optimizer": name if name in USUAL_RATE else "adam",
+            "lr": task.rate,
+            "weight_decay": highest(optimizer, "weight_decay"),
+            "activation": max(used, key=used.__getitem__, default="relu"),
+            "dropout": min(max(rates, default=0.0), 0.999),
+            "normalize": not self._unscaled(loosely=True),
+            "output": "tanh" if found.squashes else "linear",
+            "init": "uniform",
+        }
+        known = {n: v for n, v in task.changes.items() if n not in ("unfreeze", "device")}
+        self._like = Experiment(**written | known, steps=task.steps, events=task.events)
+        self.causes = self._usable(self._causes())
+        if len(faults := self._usable(self._causes(each_once=True))) > 1:
+            self.causes += self._usable([{k: v for own in faults for k, v in own.items()}])
+
+    def obstacle(self, changes: Changes) -> str:
+        redraws = any(changes.get(name) is not None for name in REDRAWING)
+        return PRETRAINED * (redraws and self._found.pretrained)
+
+    def first_round(self) -> list[Changes]:
+        kinds = proposals.kinds_of(self._findings)
+        likely = (change for kind in kinds for change in proposals.PROPOSALS[kind](self._like))
+        general = [*self._rates(self._task.rate, 0.1, 10), self._start, ADAM, {"normalize": True}]
+        likeliest = self._usable([*self.causes, *likely])[: FIRST_ROUND - 3]
+        return self._usable([*likeliest, *general, *self._norms])[
+            : max(FIRST_ROUND, len(likeliest))
+        ]
+
+    def second_round(self, leaders: Sequence[Changes]) -> list[Changes]:
+        """The changes that helped most, each with another rate, a fresh start, or each other."""
+        pairs: list[Changes] = []
+        for leader in leaders:
+            rate = self._task.replace(**leader).rate
+            seconds = [*self._rates(rate, 3, 1 / 3), *leaders]
+            if leader is leaders[0]:
+                seconds += [self._start, {"normalize": True}, *self._norms[:1], *self.causes]
+                seconds += [ADAM] * (self._like.optimizer in ("sgd", "momentum"))
+            pairs += [
+                second | leader | ({"lr": second["lr"]} if "lr" in second else {})
+                for second in seconds
+            ]
+        return self._usable(pairs)
+
+    def last_round(self) -> list[Changes]:
+        """For several faults: all that is off the textbook, put back at once."""
+        plain = {k: v for own in reversed(self.causes) for k, v in own.items()}
+        plain |= {"optimizer": "adam", "lr": rounded(USUAL_RATE["adam"])}
+        if self._found.pretrained:
+            return self._usable([plain | {"lr": rounded(USUAL_RATE["adam"] / FINE_TUNING)}])
+        plain |= {"init": "torch_default", "init_scale": None}
+        plain |= {"normalize": True} if self._unscaled(loosely=True) else {}
+        rebuilt = plain | {"activation": "relu", "init": "he"}
+        choices = [plain, plain | {"lr": 0.001}, plain | {"lr": 0.01}, plain | {"clip": 1.0}]
+        choices += [rebuilt, *(plain | norm for norm in self._norms)]
+        return [*self._usable(choices), plain | {"steps": 3 * self._task.steps}]
+
+    @property
+    def _start(self) -> Changes:
+        return {"init": recommended_init(self._like.activations[0]), "init_scale": None}
+
+    @property
+    def _norms(self) -> list[Changes]:
+        return [{"norm": "batch"}, {"norm": "layer"}]
+
+    def _rates(self, rate: float, *factors: float) -> list[Changes]:
+        return [{"lr": rounded(rate * factor)} for factor in factors if rate]
+
+    def _causes(self, *, each_once: bool = False) -> Iterator[Changes]:
+        """With `each_once`, only the likeliest remedy of each."""
+        for remedies in self._faults():
+            yield from remedies[: 1 if each_once else None]
+
+    def _faults(self) -> Iterator[list[Changes]]:
+        task, found, like = self._task, self._found, self._like
+        kinds = {finding.kind for finding in self._findings if finding.severity != "note"}
+        for name in task.changes.keys() - {"lr", "device"}:
+            yield [{name: None}]
+        if any(event.lr is not None for event in task.events):
+            yield [proposals.steady_rate(like)]
+        if weight_edits.left_out(found):
+            yield [{"unfreeze": True}]
+        if self._unscaled(loosely=False):
+            yield [{"normalize": True}]
+        if "wrong_loss" in kinds or (not found.loss[0] and "exploding_gradients" in kinds):
+            yield [{"output": "linear", "loss": "auto"}, {"output": "linear"}]
+        elif found.squashes and (
+            found.loss[0] in ("cross_entropy", "binary_cross_entropy_with_logits")
+            or "output_activation" in kinds
+        ):
+            yield [{"output": "linear"}, {"output": "linear", "loss": "auto"}]
+        if not found.pretrained:
+            if self._badly_drawn():
+                yield [{"init": "torch_default", "init_scale": None}, self._start]
+            biases = map(found.model.get_parameter, weight_edits.hidden_biases(found))
+            if any(own.mean().abs() > OFF_CENTRE for own in biases if own.numel() > 3):
+                yield [{"bias": 0.0}]
+        if like.dropout > HEAVY_DROPOUT:
+            yield [{"dropout": 0.1}, {"dropout": 0.0}]
+        if like.weight_decay * (like.lr * 10 if like.optimizer == "adamw" else 1) > HEAVY_DECAY:
+            yield [{"weight_decay": 0.0}]
+        if not self._usual / 20 < task.rate < self._usual * 8:
+            yield [*self._rates(self._usual, 1, 3, 1 / 3), {"lr": None}]
+
+    def _unscaled(self, *, loosely: bool) -> bool:
+        """`loosely` is anything that standardising would change by much."""
+        if data_edits.large_targets(self._found) is not None:
+            return True
+        if (x := data_edits.inputs(self._found)) is None or x.numel() < 2:
+            return False
+        size, spread = float(x.square().mean().sqrt()), float(x.std(0).mean())
+        if loosely:
+            return not (spread > 0.5 and size < 2)
+        return not (max(size, 1) / LARGE < spread and size < LARGE / 2)
+
+    @torch.no_grad()
+    def _badly_drawn(self) -> bool:
+        found = self._found
+        for name in weight_edits.matrices(found) + weight_edits.recurrent(found):
+            weight = found.model.get_parameter(name).float()
+            fan_in = len(weight) if name in found.transposed else weight[0].numel()
+            std = float(weight.std(correction=0))
+            if not SMALL < std * (fan_in / 2) ** 0.5 < BIG:
+                return True
+            if weight.numel() > 64 and abs(float(weight.mean())) > std / 2:
+                return True
+        tables = (
+            m.weight.std() for m in found.model.modules() if isinstance(m, weight_edits.TABLES)
+        )
+        gains = (
+            p for n, p in found.model.named_parameters() if p.ndim == 1 and n.endswith("weight")
+        )
+        return any(std > 3 for std in tables) or any(not 0.2 < p.mean() < 4 for p in gains)
+
+    def _usable(self, proposed: Iterable[Changes]) -> list[Changes]:
+        """Each once, as the settings that really change. More steps are a last resort."""
+        task, usable = self._task, list[Changes]()
+        for change in proposed:
+            if change.keys() - task.offered.keys() or change.get("steps", 0) > task.steps:
+                continue
+            real = {name: value for name, value in change.items() if self._alters(name, value)}
+            real = real | {"lr": change["lr"]} if "optimizer" in real and "lr" in change else real
+            if real and real not in usable:
+                usable.append(real)
+        return usable
+
+    def _alters(self, name: str, value: Any) -> bool:
+        task = self._task
+        if name == "events":
+            return task.replace(events=value).events != task.events
+        if value is None or name in ("unfreeze", "init", "loss") or name in task.changes:
+            return value != getattr(task, name)
+        if name == "bias":
+            biases = map(self._found.model.get_parameter, weight_edits.hidden_biases(self._found))
+            return any((own.mean() - value).abs() > OFF_CENTRE for own in biases)
+        return ("linear" if name == "output" else value) != getattr(self._like, name)

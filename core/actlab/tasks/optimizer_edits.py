@@ -1,0 +1,89 @@
+"""Changes to how gradients become steps."""
+
+import torch
+
+from actlab.settings.task import TaskSettings
+from actlab.tasks.edits import Edit, refuse
+from actlab.tasks.source import Parts
+from actlab.tasks.survey import Survey
+
+CLASSES: dict[str, tuple[type[torch.optim.Optimizer], dict]] = {
+    "adam": (torch.optim.Adam, {}),
+    "adamw": (torch.optim.AdamW, {}),
+    "sgd": (torch.optim.SGD, {}),
+    "momentum": (torch.optim.SGD, {"momentum": 0.9}),
+    "rmsprop": (torch.optim.RMSprop, {}),
+}
+EACH_GROUP = "for group in optimizer.param_groups:"
+
+
+def highest(optimizer: torch.optim.Optimizer, name: str) -> float:
+    """Of a setting, in any group of parameters."""
+    return max(float(group.get(name) or 0) for group in optimizer.param_groups)
+
+
+def set_rate(optimizer: torch.optim.Optimizer, rate: float, written: list[float]) -> None:
+    """The highest group gets the rate, and the others keep their ratio to it."""
+    for group, own in zip(optimizer.param_groups, written, strict=True):
+        group["lr"] = rate * (own / max(written)) if max(written) else rate
+
+
+def rates(optimizer: torch.optim.Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def optimizer(task: TaskSettings, found: Survey) -> Edit:
+    kind, options = CLASSES[task.optimizer or ""]
+    decay = highest(found.optimizer, "weight_decay")
+    options = options | {"lr": task.rate}
+    decay = decay if task.weight_decay is None else task.weight_decay
+    options |= {"weight_decay": decay} if decay or task.optimizer == "adamw" else {}
+
+    def apply(parts: Parts) -> None:
+        parts.optimizer = kind(parts.model.parameters(), **options)
+
+    arguments = ", ".join(f"{name}={value:g}" for name, value in options.items())
+    return Edit(apply, f"optimizer = torch.optim.{kind.__name__}(model.parameters(), {arguments})")
+
+
+def lr(task: TaskSettings, found: Survey) -> Edit:
+    if task.optimizer:
+        return Edit()
+    written = rates(found.optimizer)
+    line = f"*= {task.rate / max(written):g}" if len({*written}) > 1 else f"= {task.rate:g}"
+    return Edit(
+        lambda parts: set_rate(parts.optimizer, task.rate, rates(parts.optimizer)),
+        f'{EACH_GROUP}  # before any scheduler is made\n    group["lr"] {line}',
+    )
+
+
+def weight_decay(task: TaskSettings, found: Survey) -> Edit:
+    if task.optimizer:
+        return Edit()
+    if "weight_decay" not in found.optimizer.defaults:
+        raise refuse("weight_decay", f"{type(found.optimizer).__name__} has none")
+
+    def apply(parts: Parts) -> None:
+        for group in parts.optimizer.param_groups:
+            group["weight_decay"] = task.weight_decay
+
+    return Edit(apply, f'{EACH_GROUP}\n    group["weight_decay"] = {task.weight_decay:g}')
+
+
+def warmup(task: TaskSettings, found: Survey) -> Edit:
+    """The training loop makes this change, and the next."""
+    code = (
+        "warmup = torch.optim.lr_scheduler.LambdaLR(\n"
+        f"    optimizer, lambda step: min(1, (step + 1) / {task.warmup})\n)\n"
+        "optimizer.register_step_post_hook(lambda *_: warmup.step())"
+    )
+    return Edit(code=code * bool(task.warmup))
+
+
+def clip(task: TaskSettings, found: Survey) -> Edit:
+    code = (
+        "def clip(*_):\n"
+        f"    nn.utils.clip_grad_norm_(model.parameters(), {task.clip:g})\n"
+        "optimizer.register_step_pre_hook(clip)  # or call it before each optimizer.step()"
+    )
+    return Edit(code=code * bool(task.clip))

@@ -1,0 +1,1 @@
+"""Trains a `Task` on plain autograd, and measures it with `capture`."""
