@@ -43,17 +43,20 @@ class Server:
 
 
 @contextmanager
-def serving(home: Path) -> Iterator[Server]:
-    """`streamlit run dashboard/app.py` on a free port, keeping its runs under `home`."""
+def serving(home: Path, task: Path | None = None) -> Iterator[Server]:
+    """`streamlit run dashboard/app.py`, or `actlab --task`, on a free port. It keeps its runs under
+    `home`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     home.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "streamlit", "run", "dashboard/app.py"]
+    command = [sys.executable, "-m", "streamlit", "run", "dashboard/app.py", "--server.port"]
+    if task:
+        command = [str(Path(sys.executable).with_name("actlab")), "--task", str(task), "--port"]
     with (home / "server.log").open("w") as log:
         process = psutil.Popen(
-            [*command, "--server.port", str(port), "--server.headless", "true"],
+            [*command, str(port)],
             cwd=ROOT,
-            env=os.environ | {"ACTLAB_HOME": str(home)},
+            env=os.environ | {"ACTLAB_HOME": str(home), "STREAMLIT_SERVER_HEADLESS": "true"},
             stdout=log,
             stderr=subprocess.STDOUT,
         )

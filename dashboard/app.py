@@ -1,5 +1,8 @@
 """Activation Lab. Run it with `streamlit run dashboard/app.py`, or with `actlab`."""
 
+import argparse
+from pathlib import Path
+
 import streamlit as st
 
 from actlab import resources
@@ -8,7 +11,9 @@ from actlab.jobs.client import Worker
 
 @st.cache_resource(show_spinner=False)
 def shared_worker() -> Worker:
-    return Worker()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--task", type=lambda text: Path(text).resolve())
+    return Worker(parser.parse_known_args()[0].task)
 
 
 shared_worker()  # before the other imports, so that torch loads while the page does

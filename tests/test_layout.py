@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 ORDER = [
     "errors", "resources", "machine", "private_torch", "threads", "metrics", "recording", "data",
     "settings", "measure", "diagnose", "charts", "engine", "capture", "tasks", "store", "report",
-    "run", "watching", "trainer", "fixes", "studies", "guide", "jobs", "launch", "cli",
+    "run", "terminal", "watching", "trainer", "fixes", "studies", "guide", "jobs", "launch", "cli",
 ]  # fmt: skip
 BY_NAME = {"import_module", "__import__", "resolve_name"}
 

@@ -19,6 +19,7 @@ class Launch:
 
     def __init__(self, script: str, options: dict[str, Any]) -> None:
         self._script, self._options = script, options
+        self._fix, self._seconds = options.pop("fix"), options.pop("seconds")
         self._discovery: Any = None
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
@@ -35,6 +36,23 @@ class Launch:
     def finish(self, *, stopped: bool) -> None:
         if self._discovery or not stopped:
             self._tell("finish", stopped=stopped)
+
+    def try_fixes(self) -> None:
+        """On stderr, like all that is said of a script."""
+        if not (self._fix and self._discovery):
+            return
+        from actlab import terminal
+        from actlab.errors import InputError
+        from actlab.studies.fixes import try_fixes
+
+        terminal.console.stderr = True
+        for run in self._discovery.trained():
+            try:
+                terminal.say(f"Trying fixes for {run.name}.", style="bold")
+                try_fixes(run, seconds=self._seconds)
+                terminal.show_fixes(run)
+            except InputError as error:
+                terminal.say(f"No fixes were tried: {error}.")
 
     def _on_torch(self, torch: Any) -> None:
         sys.meta_path.remove(self)
@@ -56,7 +74,7 @@ class Launch:
             if self._discovery is None:
                 from actlab.watching.discovery import Discovery
 
-                self._discovery = Discovery(self._script, **self._options)
+                self._discovery = Discovery(self._script, self._fix, **self._options)
             getattr(self._discovery, what)(*args, **kwargs)
         except Exception as error:
             print(f"Activation Lab: {error!r}. The script is not affected.", file=sys.stderr)
@@ -77,12 +95,15 @@ def main() -> None:
     script = sys.argv[0]
     sys.path.insert(0, str(Path(script).resolve().parent))
     sys.meta_path.insert(0, launch := Launch(script, json.loads(options)))
-    stopped = True
+    stopped, interrupted = True, False
     try:
         runpy.run_path(script, run_name="__main__")
         stopped = False
     except SystemExit as leaving:
         stopped = bool(leaving.code)
+        raise
+    except KeyboardInterrupt:
+        interrupted = True
         raise
     except Exception as error:
         own = error.__traceback__
@@ -92,6 +113,8 @@ def main() -> None:
         sys.exit(1)
     finally:
         launch.finish(stopped=stopped)
+        if not interrupted:
+            launch.try_fixes()
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import streamlit as st
 
 from actlab.run import Run
 from actlab.settings.scenarios import SCENARIOS
-from ui import exports, fixes, library, link, playback, settings, show
+from ui import exports, fixes, library, link, networks, playback, settings, show
 from ui.board import Board
 from ui.lab import Lab
 from ui.tab import Tab
@@ -22,7 +22,10 @@ def on_screen() -> tuple[Run, int] | None:
 name, key = lab.scenario
 if (chosen := st.session_state.get(key, name)) != name:
     lab.scenario = chosen, key
-    tab.use(SCENARIOS[chosen].experiment if chosen else lab.experiment)
+    wanted = SCENARIOS[chosen].experiment if chosen else lab.experiment
+    if networks.name_of(wanted) != networks.name_of(tab.experiment):
+        networks.switch(tab, networks.name_of(wanted))
+    tab.use(wanted)
     lab.start(tab.experiment)  # pressing the one in hand starts it again
 fault = settings.take_changes(tab)
 lab.follow(tab.extras.pop("run", None))

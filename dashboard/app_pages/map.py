@@ -11,21 +11,24 @@ from actlab.charts.colours import VERDICT_COLOURS
 from actlab.diagnose import STATES
 from actlab.errors import InputError
 from actlab.report import export
-from actlab.settings.grid import parse_values, usual
+from actlab.settings.experiment import Experiment
+from actlab.settings.grid import COUNT, parse_values, usual
 from actlab.settings.labels import label
 from ui import browser, exports, link, settings, show, studies, varying
 from ui.tab import Tab
 
 MOST_CELLS = 10_000
+TASK_COUNT = 6  # values on each axis, as a task's cell takes a hundred times as long
 
 tab: Tab = st.session_state.tab
 fault = settings.take_changes(tab)
+count = COUNT if isinstance(tab.experiment, Experiment) else TASK_COUNT
 
 with st.container(horizontal=True, vertical_alignment="bottom"):
     across = varying.setting(tab, "across", "Across", "lr")
-    across_text = varying.values(tab, "across_values", across, usual(across))
+    across_text = varying.values(tab, "across_values", across, usual(across, count))
     up = varying.setting(tab, "up", "Up", "init_scale")
-    up_text = varying.values(tab, "up_values", up, usual(up))
+    up_text = varying.values(tab, "up_values", up, usual(up, count))
 toolbar = st.container(horizontal=True, vertical_alignment="center")
 with toolbar:
     colouring = varying.switch(tab, "colour", "Colour by", phase.COLOURINGS)

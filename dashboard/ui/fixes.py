@@ -45,7 +45,7 @@ def _trials(lab: Lab, tried: Run) -> None:
     job, live = lab.tab.jobs.get("fixes"), training(lab)
     lab.poll()
     if live:
-        note = "Training each change on three seeds…"
+        note = "Training the changes, and the best on three seeds…"
     elif (job and job.error) or not tried.fixes:
         note = (
             f"{(job and job.error) or 'The trials were cut short.'} Press Try fixes to start again."

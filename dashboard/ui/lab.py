@@ -10,8 +10,9 @@ from typing import Any
 from actlab.errors import InputError
 from actlab.jobs.client import Job
 from actlab.run import Run, load
-from actlab.settings.experiment import Event, Experiment
+from actlab.settings.experiment import Event
 from actlab.settings.schedule import FRAME_SECONDS
+from actlab.settings.task import AnySettings
 from actlab.store import home
 from actlab.store.format import Fix
 from ui.tab import Tab
@@ -37,7 +38,7 @@ class Lab:
     rate_control: tuple[float, int] = (-1, 0)  # as last drawn, and its edition
     tried: Run | None = None  # the run whose fixes are listed
     applied: Fix | None = None  # the one of them that is on screen
-    _request: Experiment | None = None  # the very object that the newest run was started for
+    _request: AnySettings | None = None  # the very object that the newest run was started for
     _first_step: int = 0  # that the newest run shows
     _obeyed: int = 0  # how many of its job's orders show in the frames that have been read
     _replayed_at: float | None = None  # during a replay, when the frame on screen was due
@@ -47,7 +48,7 @@ class Lab:
         return self.tab.jobs.get("lab")
 
     @property
-    def experiment(self) -> Experiment:
+    def experiment(self) -> AnySettings:
         """The tab's, with the changes that the run has taken since it started."""
         followed = self.current and self._request is self.tab.experiment
         return (followed and self.run and self.run.experiment) or self.tab.experiment
@@ -110,7 +111,7 @@ class Lab:
                 self.start(self.experiment, self.step)  # its job did not outlast a lost connection
             self.poll()
 
-    def start(self, experiment: Experiment, skip_to: int = 0, *, playing: bool = True) -> None:
+    def start(self, experiment: AnySettings, skip_to: int = 0, *, playing: bool = True) -> None:
         with self.tab.lock:
             self._take(experiment, folder := home.new_folder("lab"))
             self.tab.cancel("fixes")
@@ -193,7 +194,7 @@ class Lab:
                 self.run = self.tried
             self.applied = fix if fix.changes else None
 
-    def _take(self, experiment: Experiment, folder: Path) -> None:
+    def _take(self, experiment: AnySettings, folder: Path) -> None:
         self.tab.cancel("lab")
         self.tab.experiment = self._request = experiment
         self.folder, self.index, self._replayed_at = folder, -1, None

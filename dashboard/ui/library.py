@@ -16,7 +16,7 @@ from actlab.metrics import number
 from actlab.report import tables
 from actlab.report.outcomes import final_score
 from actlab.run import Run, load
-from actlab.settings.experiment import Experiment
+from actlab.settings.task import AnySettings
 from actlab.store import format, home
 from actlab.store.folder import Reader, has_writer, write_whole
 from ui.tab import Tab
@@ -38,7 +38,7 @@ class Entry:
     steps: int = 0
     status: str = ""
     created: datetime = NEVER
-    experiment: Experiment | None = None
+    experiment: AnySettings | None = None
     differs: str = ""  # its settings that most of the others do not share
 
     @property

@@ -7,8 +7,9 @@ import streamlit as st
 
 from actlab.data import BUILT_IN
 from actlab.errors import InputError
-from actlab.settings.experiment import SETTINGS, Experiment, unknown
-from ui import uploads
+from actlab.settings.experiment import SETTINGS, Experiment, parse_setting, unknown
+from actlab.settings.task import AnySettings, TaskSettings
+from ui import networks, uploads
 from ui.tab import Tab
 
 # What each page adds to a link beside the experiment's own settings.
@@ -28,7 +29,13 @@ EXTRAS = {
     "map": ("across", "across_values", "up", "up_values", "beside", "fair", "colour"),
 }
 OWNERS = {"view": "/compare", "across": "/map", "seed": "/"}  # see `browser.install`
-KNOWN = {*SETTINGS, "upload", *(name for names in EXTRAS.values() for name in names)}
+KNOWN = {
+    *SETTINGS,
+    *TaskSettings.offered,
+    "network",
+    "upload",
+    *(name for names in EXTRAS.values() for name in names),
+}
 TRACKING = re.compile(r"(utm|mc|pk|hsa|mtm)?_.*|.*(clid|_id|_tok)|ref|source|si|igshid")
 
 
@@ -45,6 +52,14 @@ def parse(link: dict[str, str]) -> Experiment:
     )
 
 
+def parse_task(tab: Tab, link: dict[str, str]) -> AnySettings:
+    """Nor does it name code: its network has to be on offer already."""
+    given = {
+        k: parse_setting(k, v) for k, v in link.items() if k in SETTINGS | TaskSettings.offered
+    }
+    return networks.as_written(tab, link["network"]).replace(**given)
+
+
 def read(tab: Tab, page: str) -> None:
     """Take the address on coming to a page, as by a link or by Back. Later reruns on that page may
     carry one that is stale. The menu's own links carry none."""
@@ -52,11 +67,13 @@ def read(tab: Tab, page: str) -> None:
     with tab.lock:
         if page == tab.page:
             return
+        if not tab.page and tab.worker.task_file and not (link and page in EXTRAS):
+            tab.use(networks.as_written(tab, tab.worker.task_file.name))
         tab.go_to(page)
         if not (link and page in EXTRAS):
             return
         try:
-            tab.use(parse(link))
+            tab.use(parse(link) if link.get("network", "mlp") == "mlp" else parse_task(tab, link))
         except InputError as error:
             tab.link_fault = f"This link was not used. {error}"
             return
@@ -66,8 +83,9 @@ def read(tab: Tab, page: str) -> None:
             tab.link_fault = f"Part of this link was left out. {'; '.join(strange)}"
 
 
-def write(experiment: Experiment, **extras: object) -> None:
-    extras["upload"] = Path(experiment.dataset).parent.name
+def write(experiment: AnySettings, **extras: object) -> None:
+    for file in experiment.files:
+        extras["upload"] = Path(file).parent.name
     link = experiment.without_folders().to_text() | {
         k: str(v) for k, v in extras.items() if v not in ("", None)
     }
@@ -75,7 +93,7 @@ def write(experiment: Experiment, **extras: object) -> None:
         st.query_params.from_dict(link)
 
 
-def open_in_lab(tab: Tab, experiment: Experiment) -> None:
+def open_in_lab(tab: Tab, experiment: AnySettings) -> None:
     address = st.query_params.to_dict()  # or it would be wiped from the page that Back returns to
     tab.send_to_lab(experiment)
     st.switch_page("app_pages/lab.py", query_params=address)

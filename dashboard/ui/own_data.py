@@ -8,6 +8,7 @@ import streamlit as st
 from actlab import data
 from actlab.errors import InputError
 from actlab.report import tables
+from actlab.settings.experiment import Experiment
 from ui import show, uploads
 from ui.tab import Tab
 
@@ -21,15 +22,15 @@ def reading(tab: Tab, dataset: str) -> dict[str, Any]:
 
 
 def remember(tab: Tab) -> None:
-    own = tab.experiment
-    tab.readings[own.dataset] = {name: getattr(own, name) for name in ("target", "task", "columns")}
+    if isinstance(own := tab.experiment, Experiment):
+        tab.readings[own.dataset] = {n: getattr(own, n) for n in ("target", "task", "columns")}
 
 
-def button(tab: Tab) -> None:
+def button(tab: Tab, experiment: Experiment) -> None:
     if st.button("Your own data", width="stretch"):
         st.session_state.uploading = True
     if st.session_state.get("uploading"):
-        _dialog(tab)
+        _dialog(tab, experiment)
 
 
 def _close() -> None:
@@ -37,16 +38,16 @@ def _close() -> None:
 
 
 @st.dialog("Your own data", width="large", on_dismiss=_close)
-def _dialog(tab: Tab) -> None:
+def _dialog(tab: Tab, experiment: Experiment) -> None:
     files = st.file_uploader(
         "A table (CSV or other text, Excel, ODS, ARFF, Parquet or NPZ, zipped or not), or the IDX "
         "files of an MNIST-style set. It stays on this computer.",
         accept_multiple_files=True,
     )
-    if not files and tab.experiment.dataset in data.BUILT_IN:
+    if not (files or experiment.files):
         return
     try:
-        path = uploads.store(files) if files else Path(tab.experiment.dataset)
+        path = uploads.store(files) if files else Path(experiment.dataset)
         chosen = _choices(path, reading(tab, str(path)))
         preview = data.preview(path, **chosen)
     except (InputError, OSError) as error:
@@ -56,7 +57,7 @@ def _dialog(tab: Tab) -> None:
         "notice", " ".join([f"{path.name}:", tables.reading(preview), *preview.notes]), "note"
     )
     if st.button("Train on it", type="primary"):
-        tab.use(tab.experiment.replace(dataset=path, **chosen, loss="auto", events=()))
+        tab.use(experiment.replace(dataset=path, **chosen, loss="auto", events=()))
         _close()
         st.rerun()
     for table in (preview.columns.head(SHOWN_COLUMNS), preview.head.iloc[:, :SHOWN_COLUMNS]):

@@ -6,7 +6,8 @@ from streamlit.delta_generator import DeltaGenerator
 from actlab.errors import InputError
 from actlab.report import scorecard, selection, tables
 from actlab.run import Run
-from ui import board, browser, exports, show, uploads
+from actlab.settings.experiment import Experiment
+from ui import board, browser, exports, networks, show, uploads
 from ui.library import Library, folder_of
 from ui.link import open_in_lab
 from ui.run_list import ask_to_delete, go_to
@@ -32,7 +33,7 @@ def single(library: Library, run_id: str) -> None:
     with toolbar:
         _controls(library, run, run_id)
     shown = tables.settings(run)
-    if run.experiment:
+    if isinstance(run.experiment, Experiment):
         st.text(f"{run.experiment.describe(['target'])}. It predicts {shown['Target']}.")
     search = ""
     if selection.is_large(run):
@@ -50,6 +51,8 @@ def single(library: Library, run_id: str) -> None:
         with st.container(border=True):
             show.part("title", "fixes", "Which fix works?", tables.conclusion(run.fixes))
             show.part("table", tables.fixes(run.fixes))
+            if code := tables.best_code(run.fixes):
+                st.code(code, language="python", wrap_lines=True)
     if shown:
         with st.container(border=True):
             show.part("title", "settings", "How was it trained?", "")
@@ -109,8 +112,11 @@ def _controls(library: Library, run: Run, run_id: str) -> None:
             st.caption("Following it live.")
         else:
             board.scrubber(run, -1, run_id)
-    if run.experiment and (experiment := uploads.open_button(run, run.experiment)):
-        open_in_lab(library.tab, experiment)
+    if isinstance(own := run.experiment, Experiment):
+        if experiment := uploads.open_button(run, own):
+            open_in_lab(library.tab, experiment)
+    elif own and own.network in networks.offered(library.tab) and st.button("Open in the Lab"):
+        open_in_lab(library.tab, own)
     with st.popover("Export", icon=":material/download:"):
         exports.buttons(f"{run.created.astimezone():%Y%m%d %H%M%S} {run.name}", lambda: run)
     if st.button("Delete", icon=":material/delete:", disabled=run.status == "running"):

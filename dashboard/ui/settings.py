@@ -10,10 +10,14 @@ from actlab import data
 from actlab.errors import InputError
 from actlab.settings import grid, labels
 from actlab.settings.experiment import SETTINGS, Experiment, parse_setting
-from ui import own_data, show, uploads
+from actlab.settings.labels import AS_WRITTEN
+from actlab.settings.task import CHANGES, AnySettings, TaskSettings
+from ui import networks, own_data, show, uploads
 from ui.tab import Tab
 
-IN_VIEW = ("activation", "init", "init_scale", "bias", "lr", "dataset")  # the rest are in a popover
+# The rest are in a popover.
+IN_VIEW = ("network", "activation", "init", "init_scale", "bias", "lr", "dataset")
+NETWORK_HELP = "The CNN and the transformer learn digits. `actlab --task FILE` adds your own model."
 GROUPS = ("Network", "Training", "Task")
 
 
@@ -21,10 +25,15 @@ def take_changes(tab: Tab) -> str | None:
     """Bring the tab's experiment up to date with its controls. Returns why that is refused."""
     # Comparing, and not a callback, so that no rerun can miss a change.
     own_data.remember(tab)
+    networks.follow_edits(tab)
     shown = _on_controls(tab.experiment)
     held = {name: st.session_state.get(tab.key(f"set_{name}"), shown[name]) for name in shown}
     refused = tab.link_fault
-    if changes := {name: value for name, value in held.items() if value != shown[name]}:
+    changes = {name: value for name, value in held.items() if value != shown[name]}
+    if "network" in changes:
+        networks.switch(tab, changes["network"])
+        refused = None
+    elif changes:
         try:
             tab.experiment = _changed(tab, changes)
             refused = tab.link_fault = None
@@ -42,16 +51,19 @@ def take_changes(tab: Tab) -> str | None:
 def sidebar(tab: Tab, fault: str | None, varied: Collection[str] = ()) -> None:
     """Settings that the page varies itself are greyed out. The popover repeats a `fault`, as it
     may cover the page's own message."""
-    shown = _on_controls(tab.experiment)
+    shown, own = _on_controls(tab.experiment), tab.experiment
 
     def control(name: str) -> None:
-        _control(name, shown[name], key=tab.key(f"set_{name}"), disabled=name in varied)
+        _control(own, name, shown[name], key=tab.key(f"set_{name}"), disabled=name in varied)
 
     with st.sidebar:
-        for name in IN_VIEW:
+        offered, key = networks.offered(tab), tab.key("set_network")
+        index = list(offered).index(shown.pop("network"))
+        st.selectbox("Network", offered, index, offered.__getitem__, key, NETWORK_HELP)
+        for name in filter(shown.__contains__, IN_VIEW):
             control(name)
-        if tab.experiment.dataset not in data.BUILT_IN:
-            _target(tab.experiment, key=tab.key("set_target"), disabled="dataset" in varied)
+        if isinstance(own, Experiment) and own.files:
+            _target(own, key=tab.key("set_target"), disabled="dataset" in varied)
         with st.container(horizontal=True, gap="xsmall"):
             with st.popover("More settings", width="stretch"):
                 with st.container(width=560):
@@ -62,9 +74,10 @@ def sidebar(tab: Tab, fault: str | None, varied: Collection[str] = ()) -> None:
                     with column:
                         st.caption(group)
                         for name in shown:
-                            if SETTINGS[name].group == group and name not in IN_VIEW:
+                            if own.offered[name].group == group and name not in IN_VIEW:
                                 control(name)
-            own_data.button(tab)
+            if isinstance(own, Experiment):
+                own_data.button(tab, own)
 
 
 def styles() -> str:
@@ -76,18 +89,31 @@ def styles() -> str:
     return "".join(f":is({own}) ~ :is({own}) {{ display: none }}" for own in controls)
 
 
-def _on_controls(experiment: Experiment) -> dict[str, Any]:
-    text = experiment.to_text()
-    return {
-        name: text[name] if setting.typed else getattr(experiment, name)
-        for name, setting in SETTINGS.items()
+def _as_written(experiment: AnySettings) -> dict[str, Any]:
+    """What each control shows while a task's setting is not changed."""
+    if not isinstance(experiment, TaskSettings):
+        return {}
+    shown = {name: AS_WRITTEN if name in (*grid.NAMED, "bias") else None for name in CHANGES}
+    own = {"lr": experiment.written_lr, "init_scale": 1.0, "device": ""}
+    return shown | own | {"normalize": False, "unfreeze": False}
+
+
+def _on_controls(experiment: AnySettings) -> dict[str, Any]:
+    text, written = experiment.to_text(), _as_written(experiment)
+    shown = {
+        name: text.get(name) if setting.typed else getattr(experiment, name)
+        for name, setting in experiment.offered.items()
         if setting.group or name == "target"
     }
+    unchanged = {name: value for name, value in written.items() if shown[name] is None}
+    return shown | unchanged | {"network": networks.name_of(experiment)}
 
 
-def _changed(tab: Tab, changes: dict[str, Any]) -> Experiment:
+def _changed(tab: Tab, changes: dict[str, Any]) -> AnySettings:
     """Changes made in mid-run belong to the run that they were made in."""
-    parsed = {n: parse_setting(n, v or "") if SETTINGS[n].typed else v for n, v in changes.items()}
+    offered, written = tab.experiment.offered, _as_written(tab.experiment)
+    parsed = {n: parse_setting(n, v or "") if offered[n].typed else v for n, v in changes.items()}
+    parsed |= {name: None for name, value in written.items() if changes.get(name, ()) == value}
     if "dataset" in changes:
         parsed |= own_data.reading(tab, changes["dataset"])
         uploads.check_allowed(changes["dataset"])
@@ -105,18 +131,20 @@ def _target(experiment: Experiment, **common: Any) -> None:
         st.selectbox(SETTINGS["target"].title, options, index, placeholder=names[-1], **common)
 
 
-def _control(name: str, value: Any, **common: Any) -> None:
-    setting = SETTINGS[name]
+def _control(experiment: AnySettings, name: str, value: Any, **common: Any) -> None:
+    setting, written = experiment.offered[name], _as_written(experiment)
+    unchanged = [written[name]] if name in written else []
     title, common["help"] = setting.title, setting.tooltip or setting.help
     if setting.stops:
-        stops = sorted({*map(float, setting.stops), value})
+        stops = list({*map(float, setting.stops), value, *unchanged})
+        stops.sort(key=lambda stop: -1e-9 if stop == AS_WRITTEN else stop)
         st.select_slider(title, stops, value, labels.show, **common)
     elif isinstance(value, bool):
         st.toggle(title, value, **common)
     elif name in grid.NAMED:
         files = uploads.listed() if name == "dataset" else {}
         shown = {
-            option: labels.label(name, option) for option in (*grid.NAMED[name], value)
+            option: labels.label(name, option) for option in (*unchanged, *grid.NAMED[name], value)
         } | files
         options = list(shown)
         common["accept_new_options"] = setting.typed
@@ -124,8 +152,12 @@ def _control(name: str, value: Any, **common: Any) -> None:
             title, options, options.index(value), lambda own: shown.get(own, own), **common
         )
     elif setting.typed:
-        st.text_input(title, value, **common)
-    elif isinstance(value, int):
-        st.number_input(title, value=value, step=int(setting.step or 1), **common)
+        st.text_input(title, value, placeholder=AS_WRITTEN if unchanged else None, **common)
     else:
-        st.number_input(title, value=value, step=setting.step or 0.01, format="%g", **common)
+        whole = isinstance(Experiment.model_fields[name].default, int)
+        common |= (
+            {"step": int(setting.step or 1)}
+            if whole
+            else {"step": setting.step or 0.01, "format": "%g"}
+        )
+        st.number_input(title, value=value, placeholder=AS_WRITTEN if unchanged else None, **common)

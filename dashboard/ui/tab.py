@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from actlab.errors import InputError
 from actlab.jobs.client import Job, Worker
 from actlab.settings.experiment import Experiment
+from actlab.settings.task import AnySettings
 
 T = TypeVar("T")
 
@@ -20,14 +21,15 @@ class Tab:
     """The one owner of the experiment that the controls show and the pages train."""
 
     worker: Worker
-    experiment: Experiment = field(default_factory=Experiment)
+    experiment: AnySettings = field(default_factory=Experiment)
     jobs: dict[str, Job] = field(default_factory=dict)  # one to a slot; the newest wins
     page: str = ""
     away: bool = False  # whether its connection is lost
     choices: dict[str, dict[str, str]] = field(default_factory=dict)  # each page's, as in a link
     # For each page that has sent a run to the Lab: its own experiment, and the one that it sent.
-    sent: dict[str, tuple[Experiment, Experiment]] = field(default_factory=dict)
+    sent: dict[str, tuple[AnySettings, AnySettings]] = field(default_factory=dict)
     readings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by data set
+    left: dict[str, AnySettings] = field(default_factory=dict)  # by network
     edition: int = 0
     link_fault: str | None = None  # what was wrong with the link that it was opened with
     parts: dict[Any, Any] = field(default_factory=dict)
@@ -44,12 +46,12 @@ class Tab:
         state is lost when a rerun is interrupted, and the browser then reports a stale value."""
         return f"{name}_{self.edition}"
 
-    def use(self, experiment: Experiment) -> None:
+    def use(self, experiment: AnySettings) -> None:
         """Put another experiment on the controls."""
         self.experiment, self.link_fault = experiment, None
         self.edition += 1
 
-    def send_to_lab(self, experiment: Experiment) -> None:
+    def send_to_lab(self, experiment: AnySettings) -> None:
         self.sent[self.page] = self.experiment, experiment
         self.page = "lab"
         self.use(experiment)
@@ -60,6 +62,8 @@ class Tab:
         self.page = page
         if page in self.sent:
             own, sent = self.sent.pop(page)
+            if type(sent) is not type(self.experiment):
+                return
             changes = {
                 name: value for name, value in self.experiment if value != getattr(sent, name)
             }

@@ -11,16 +11,15 @@ from actlab.settings.activations import ACTIVATIONS
 from actlab.settings.experiment import SETTINGS
 from actlab.settings.grid import NAMED, RANGES, parse_values
 from actlab.settings.labels import label
+from actlab.settings.task import TaskSettings
 from ui import show
 from ui.tab import Tab
 
 T = TypeVar("T")
 
-VARIABLE = [name for name in SETTINGS if name in RANGES | NAMED]
-
 
 def title(name: str) -> str:
-    return SETTINGS[name].title
+    return (SETTINGS | TaskSettings.offered)[name].title
 
 
 def choice(tab: Tab, key: str, heading: str, options: Sequence[T], default: T, **style: Any) -> T:
@@ -51,7 +50,8 @@ def step(tab: Tab, steps: Sequence[int]) -> int | None:
 
 
 def setting(tab: Tab, key: str, heading: str, default: str) -> str:
-    return choice(tab, key, heading, VARIABLE, default, format_func=title, width=150)
+    variable = [name for name in tab.experiment.offered if name in RANGES | NAMED]
+    return choice(tab, key, heading, variable, default, format_func=title, width=150)
 
 
 def values(tab: Tab, key: str, name: str, default: str, heading: str = "Values") -> str:

@@ -109,13 +109,27 @@ def dashboard(
     port: Annotated[
         int | None, typer.Option(help="The dashboard's port.", min=1, max=65535)
     ] = None,
+    task: Annotated[
+        Path | None,
+        typer.Option(
+            help="A Python file that sets `task = actlab.Task(...)`, to open in the dashboard.",
+            exists=True,
+            dir_okay=False,
+            resolve_path=True,
+        ),
+    ] = None,
 ) -> None:
     """See what an activation does inside a network. Without a command, opens the dashboard."""
     if context.invoked_subcommand is None:
         page = os.fspath(resources.folder("dashboard") / "app.py")
         options = ["--server.port", str(port)] if port else []
+        options += ["--", "--task", os.fspath(task)] if task else []
         sys.argv = ["streamlit", "run", page, *options]
         runpy.run_module("streamlit", run_name="__main__")
+    elif task:
+        raise typer.BadParameter(
+            "it opens the dashboard, and takes no command", param_hint="--task"
+        )
 
 
 @command
@@ -127,7 +141,7 @@ def train(
 ) -> None:
     """Train one network, and say what is wrong with it."""
     experiment = _experiment(file, settings)
-    from actlab.cli import terminal
+    from actlab import terminal
     from actlab.report import export as exports
     from actlab.store import home
     from actlab.studies import fixes
@@ -139,8 +153,7 @@ def train(
         run = training.train(experiment, folder=home.new_folder(), progress=advance)
     terminal.show_run(run, advice=not fix)
     if fix:
-        with terminal.progress("Trying fixes", None):
-            fixes.try_fixes(run)
+        fixes.try_fixes(run)
         terminal.show_fixes(run)
     terminal.show_files(run.folder, map(run.export, paths))
 
@@ -172,7 +185,7 @@ def sweep(
     experiment = _experiment(file, settings)
     free = [name for name in ("init_scale", "lr") if name not in settings]
     axes = axes or {name: parse_values(name, usual(name)) for name in free}
-    from actlab.cli import terminal
+    from actlab import terminal
     from actlab.report import export as exports
     from actlab.studies import sweep as sweeps
 
@@ -200,7 +213,7 @@ def stress(
     or on unscaled data. Choose them with --activation relu,tanh; formulas work too."""
     names = parse_values("activation", settings.pop("activation", ",".join(ACTIVATIONS)))
     experiment = _experiment(file, settings)
-    from actlab.cli import terminal
+    from actlab import terminal
     from actlab.report import export as exports
     from actlab.report.stress import FORMATS
     from actlab.studies import sweep as sweeps
@@ -222,9 +235,13 @@ def watch(
         list[str] | None, typer.Option(help="Measure only under this module path. May be repeated.")
     ] = None,
     every: Annotated[int | None, typer.Option(help="Steps between frames.", min=1)] = None,
+    fix: Annotated[
+        bool, typer.Option("--fix", help="When it ends, try fixes on copies of its models.")
+    ] = False,
+    seconds: Annotated[float | None, typer.Option(help="A time budget for --fix.", min=1)] = None,
 ) -> None:
     """Run a script once, unchanged, and watch each model that it trains."""
-    options = json.dumps({"layers": layers or None, "every": every})
+    options = json.dumps({"layers": layers or None, "every": every, "fix": fix, "seconds": seconds})
     line = [sys.executable, "-P", "-m", "actlab.launch", options, str(script), *(arguments or ())]
     if os.name == "posix":  # in this very process, so that signals and the exit status are its own
         os.execv(sys.executable, line)
@@ -243,7 +260,7 @@ def report(
     ] = False,
 ) -> None:
     """Show a saved or watched run's verdict, and export it."""
-    from actlab.cli import terminal
+    from actlab import terminal
     from actlab.run import load
 
     opened = load(run)

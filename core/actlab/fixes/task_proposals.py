@@ -73,7 +73,7 @@ class TaskProposals:
         pairs: list[Changes] = []
         for leader in leaders:
             rate = self._task.replace(**leader).rate
-            seconds = [*self._rates(rate, 3, 1 / 3), *leaders]
+            seconds = [*self._rates(rate, 10 / 3, 1 / 3), *leaders]
             if leader is leaders[0]:
                 seconds += [self._start, {"normalize": True}, *self._norms[:1], *self.causes]
                 seconds += [ADAM] * (self._like.optimizer in ("sgd", "momentum"))
@@ -141,7 +141,7 @@ class TaskProposals:
         if like.weight_decay * (like.lr * 10 if like.optimizer == "adamw" else 1) > HEAVY_DECAY:
             yield [{"weight_decay": 0.0}]
         if not self._usual / 20 < task.rate < self._usual * 8:
-            yield [*self._rates(self._usual, 1, 3, 1 / 3), {"lr": None}]
+            yield [*self._rates(self._usual, 1, 10 / 3, 1 / 3), {"lr": None}]
 
     def _unscaled(self, *, loosely: bool) -> bool:
         """`loosely` is anything that standardising would change by much."""

@@ -8,12 +8,15 @@ import gc
 import json
 import logging
 import os
+import sys
 import threading
 from concurrent.futures import CancelledError
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 from actlab.errors import InputError
+from actlab.jobs import kinds
 from actlab.jobs.kinds import JOBS, Controls
 from actlab.studies.train import cancelled
 
@@ -53,6 +56,8 @@ def main() -> None:
     # On Windows, loading a library that looks at stdin hangs while another thread is reading it.
     orders = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    sys.argv = sys.argv[1:]  # a task's file finds itself there, with no arguments
+    kinds.task_file = Path(sys.argv[0]) if any(sys.argv) else None
     gc.freeze()
     _answer(ready=True)
     for line in orders:

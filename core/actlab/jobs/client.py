@@ -73,7 +73,8 @@ class Job:
 class Worker:
     """The training process, which every tab shares. One that is killed is replaced."""
 
-    def __init__(self) -> None:
+    def __init__(self, task_file: Path | None = None) -> None:
+        self.task_file = task_file  # the one file of a user's code that it may run
         self.jobs: dict[int, Job] = {}  # that have not ended
         self.away: dict[Job, threading.Timer] = {}  # whose tab has gone, and may come back
         self._numbers = itertools.count()
@@ -128,7 +129,7 @@ class Worker:
             # -P keeps the user's working directory off the import path. In a group of its own,
             # Ctrl-C does not reach it: it leaves when this process, and so its stdin, is gone.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "actlab.jobs"],
+                [sys.executable, "-P", "-m", "actlab.jobs", str(self.task_file or "")],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,

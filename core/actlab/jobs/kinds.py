@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 from actlab.guide.claims import CLAIMS
@@ -16,12 +17,14 @@ from actlab.guide.profiles import profiles
 from actlab.run import load
 from actlab.settings.experiment import Event, Experiment
 from actlab.settings.grid import Grid
-from actlab.settings.schedule import COMPARED_FRAMES, FRAME_SECONDS, default_frames
+from actlab.settings.schedule import COMPARED_FRAMES, FRAME_SECONDS, default_frames, task_frames
 from actlab.settings.stress import StressGrid
+from actlab.settings.task import AnySettings, from_settings
 from actlab.store import home
 from actlab.studies import fixes, sweep
 from actlab.studies.parallel import chunks
 from actlab.studies.train import Session
+from actlab.tasks import loading
 
 
 class Controls:
@@ -63,14 +66,26 @@ Settings = dict[str, Any]
 
 EXTRA_FRAMES = 40
 
+task_file: Path | None = None  # that the command line named
+
+
+def _trainable(settings: Settings | AnySettings) -> AnySettings:
+    own = from_settings(settings) if isinstance(settings, dict) else settings
+    return own if isinstance(own, Experiment) else loading.with_code(own, task_file)
+
+
+def load_task(controls: Controls, network: str, version: str) -> Updates:
+    yield loading.written(network, task_file).settings()
+
 
 def lab(controls: Controls, experiment: Settings, folders: list[str], skip_to: int) -> Updates:
     """One paced run, written to its folder. Up to `skip_to` it replays at full speed.
 
     `obeyed` counts the orders whose effects are on disk.
     """
-    wanted = Experiment(**experiment)
-    frames = default_frames(wanted.steps) + EXTRA_FRAMES
+    wanted = _trainable(experiment)
+    usual = default_frames if isinstance(wanted, Experiment) else task_frames
+    frames = usual(wanted.steps) + EXTRA_FRAMES
     session = Session([wanted], folders, frames=frames)
     training = session.training
     try:
@@ -131,15 +146,17 @@ def phase_map(controls: Controls, **grid: Any) -> Updates:
 
 
 def stress(controls: Controls, experiment: Settings, activations: list[str], seeds: int) -> Updates:
-    yield from sweep.outcomes(StressGrid(Experiment(**experiment), activations, seeds))
+    yield from sweep.outcomes(StressGrid(_trainable(experiment), activations, seeds))
 
 
 def _grid(experiment: Settings, axes: Settings, own_init: bool) -> Grid:
-    return Grid(Experiment(**experiment), axes, own_init=own_init, lenient=True)
+    return Grid(_trainable(experiment), axes, own_init=own_init, lenient=True)
 
 
 def try_fixes(controls: Controls, folder: str) -> Updates:
-    with closing(fixes.trials(load(folder))) as trials:
+    run = load(folder)
+    run.experiment = run.experiment and _trainable(run.experiment)
+    with closing(fixes.trials(run)) as trials:
         for ranked in trials:
             yield {"fixes": [fix.model_dump() for fix in ranked]}
 
@@ -153,6 +170,7 @@ def guide_profiles(controls: Controls, names: list[str]) -> Updates:
 
 
 JOBS: dict[str, Callable[..., Updates]] = {
+    "task": load_task,
     "lab": lab,
     "compare": compare,
     "map": phase_map,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from actlab import resources
-from actlab.settings.experiment import Experiment
+from actlab.settings.task import AnySettings, from_settings
 
 
 @dataclass(frozen=True)
@@ -15,12 +15,12 @@ class Scenario:
     title: str
     look_for: str
     verdict: str  # the one that it ends with
-    experiment: Experiment
+    experiment: AnySettings
 
 
 def _read(path: Path) -> Scenario:
     fields = tomllib.loads(path.read_text(encoding="utf-8"))
-    fields["experiment"] = Experiment(**fields["experiment"])
+    fields["experiment"] = from_settings(fields["experiment"])
     return Scenario(**fields)
 
 

@@ -1,6 +1,8 @@
 """A `Task` without its code: its name, and what is changed in it. Nothing here needs torch."""
 
+import hashlib
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from actlab.errors import InputError
@@ -11,6 +13,7 @@ from actlab.settings.labels import NETWORKS, label
 
 STEPS = 300
 BUILT_IN_RATE = 0.003
+FOUND = ("version", "written_lr")  # in the code, so a link has no say in them
 UNFREEZE = Setting(
     "Unfreeze", "Train every parameter, also those that are frozen or not in the optimizer.",
     group="Network", sweep=("false", "true"), phrase=lambda _: "every layer trained",
@@ -21,6 +24,7 @@ class TaskSettings(Settings):
     """A change has the name and range that it has in `Experiment`. None is "as written"."""
 
     network: str  # one of NETWORKS, the file of `actlab --task`, or the model's class
+    version: str = ""  # of that file
     written_lr: float = BUILT_IN_RATE
     normalize: bool | None = None
     activation: str | None = None
@@ -77,7 +81,7 @@ class TaskSettings(Settings):
         return ", ".join([label("network", self.network), *parts])
 
     def to_text(self) -> dict[str, str]:
-        return {name: text for name, text in super().to_text().items() if name != "written_lr"}
+        return {name: text for name, text in super().to_text().items() if name not in FOUND}
 
 
 TaskSettings.offered = {
@@ -89,6 +93,13 @@ CHANGES = [name for name in TaskSettings.offered if TaskSettings.model_fields[na
 BUILT_IN_TASKS = {name: TaskSettings(network=name) for name in NETWORKS if name != "mlp"}
 
 AnySettings = Experiment | TaskSettings
+
+
+def version_of(file: Path) -> str:
+    try:
+        return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
+    except OSError:  # loading it says why
+        return ""
 
 
 def from_settings(settings: Mapping[str, Any]) -> AnySettings:

@@ -1,6 +1,5 @@
 """Finds the code that a task's settings name. Only the command line can name a file of it."""
 
-import hashlib
 import runpy
 import sys
 import threading
@@ -8,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from actlab.errors import InputError
-from actlab.settings.task import BUILT_IN_TASKS, TaskSettings
+from actlab.settings.task import BUILT_IN_TASKS, TaskSettings, version_of
 from actlab.tasks.builtin import built_in
 from actlab.tasks.isolation import errors_located
 from actlab.tasks.task import Task
@@ -27,19 +26,21 @@ def written(network: str, file: Path | None = None) -> Task:
                 "again, or start `actlab --task` on its file"
             )
         with errors_located():
-            return _from_file(file, hashlib.sha256(file.read_bytes()).digest())
+            return _from_file(file, version_of(file))
 
 
 def with_code(settings: TaskSettings, file: Path | None = None) -> Task:
     if isinstance(settings, Task):
         return settings
     task = written(settings.network, file)
+    if task.version != settings.version:
+        raise InputError(f"{task.network} has changed since this run was trained")
     return Task.of(task.source, settings.replace(written_lr=task.written_lr))
 
 
 @lru_cache(maxsize=1)
-def _from_file(file: Path, content: bytes) -> Task:
-    """It runs once for each `content`, as an import would: a `__main__` block is skipped."""
+def _from_file(file: Path, version: str) -> Task:
+    """It runs once for each `version`, as an import would: a `__main__` block is skipped."""
     if str(file.parent) not in sys.path:
         sys.path.insert(0, str(file.parent))
     task = runpy.run_path(str(file), run_name="__task__").get("task")
@@ -47,4 +48,4 @@ def _from_file(file: Path, content: bytes) -> Task:
         raise InputError(
             f"{file.name} should set `task = actlab.Task(model, data, loss, optimizer)`"
         )
-    return task.replace(network=file.name).sampled()
+    return task.replace(network=file.name, version=version).sampled()

@@ -35,7 +35,7 @@ REFUSALS = ("between 0 and 1", "to satisfy the constraint")
 
 class Evaluator:
     """Each probe is a training step without its update, which a `Sampler` follows as it would a
-    user's. A `bare` one leaves out ranks, and scores held-out rows only at the ends."""
+    user's. A `bare` one leaves out ranks."""
 
     def __init__(self, task: Task, parts: Parts, recording: Recording, *, bare: bool) -> None:
         self._task, self._parts, self._bare = task, parts, bare
@@ -147,9 +147,7 @@ class Evaluator:
         return task.source.once((task.normalize, task.loss, task.batch_size, "fits"), work_out)
 
     def _validate(self, window: Window, *, last: bool) -> None:
-        held_out, frames = self._task.source.held_out, self._recorder.recording.frames
-        if frames and self._bare and not last:
-            return
+        held_out = self._task.source.held_out
         count = len(held_out) if last else -(-WINDOW_ROWS // data.examples(held_out[0]))
         found = validate(self._parts, self._task.source, self._ready(held_out[:count]))
         self._classes = int(found.pop("classes", 0)) if "val_score" in found else None

@@ -2,6 +2,7 @@
 
 import gc
 import os
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from actlab.capture import ModuleIndex
 from actlab.recording import Recording
 from actlab.watching import output
-from actlab.watching.run import WatchedRun, is_watched
+from actlab.watching.run import WatchedRun, is_watched, observers
 from actlab.watching.steps import parameters_of
 
 MOST_RUNS = 20  # of one script; beyond that it is a search, or trains a copy in every step
@@ -20,11 +21,21 @@ MOST_RUNS = 20  # of one script; beyond that it is a search, or trains a copy in
 class Discovery:
     """Is told of each new optimizer, and of a backward pass that comes before any."""
 
-    def __init__(self, script: str, layers: list[str] | None, every: int | None) -> None:
+    def __init__(self, script: str, fix: bool, layers: list[str] | None, every: int | None) -> None:
         self._script, self._layers, self._every = Path(script).name, layers, every
         self._process = os.getpid()
         self._known = False  # whether a model was being watched already
         self.runs: list[WatchedRun] = []
+        self._fix, self._over = fix, False
+        self._all = deque[WatchedRun](maxlen=MOST_RUNS)  # the script's own among them
+        if fix:
+            observers.append(self._all.append)
+
+    def trained(self) -> list[WatchedRun]:
+        """Once the script has ended."""
+        for run in self._all if os.getpid() == self._process else ():
+            run.close()
+        return [run for run in self._all if run.recording.frames and self._over]
 
     def on_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._watch(parameters_of(optimizer))
@@ -37,6 +48,7 @@ class Discovery:
     def finish(self, *, stopped: bool) -> None:
         if os.getpid() != self._process:
             return
+        self._over = True
         # The script may have called `watch` itself.
         replaced = self._known or any(run.status != "running" for run in self.runs)
         for run in self.runs:
@@ -45,7 +57,7 @@ class Discovery:
             output.say(f"Activation Lab saw no torch.nn.Module being trained in {self._script}.")
 
     def _watch(self, parameters: Iterable[Tensor]) -> None:
-        if os.getpid() != self._process or len(self.runs) >= MOST_RUNS:
+        if os.getpid() != self._process or self._over or len(self.runs) >= MOST_RUNS:
             return
         held = [*map(id, parameters)]
         for run in self.runs:
@@ -62,7 +74,7 @@ class Discovery:
         name = " + ".join(dict.fromkeys(type(model).__name__ for model in models))
         run = WatchedRun(Recording(), name=f"{self._script}: {name}")
         run.tentative = True
-        run.attach(ModuleIndex(_as_one(models), self._layers), None, self._every)
+        run.attach(ModuleIndex(_as_one(models), self._layers), None, self._every, keep=self._fix)
         self.runs.append(run)
         if len(self.runs) >= MOST_RUNS:
             output.say(f"Activation Lab watches only the first {MOST_RUNS} models of a script.")

@@ -29,6 +29,7 @@ MOST_STEPS = 2000  # of a watched run's task
 
 OnFrame = Callable[[int, dict[str, float]], object]
 
+observers: list[Callable[["WatchedRun"], None]] = []  # are told of each new run
 _open: dict["WatchedRun", tuple[nn.Module, torch.optim.Optimizer | None]] = {}
 
 
@@ -44,6 +45,7 @@ def watch(
     every: int | None = None,
     on_frame: OnFrame | None = None,
     rerun: bool = True,
+    keep: bool = True,
     quiet: bool = False,
 ) -> "WatchedRun":
     """Record a model while any loop or trainer trains it, until the `with` block or `close()`.
@@ -53,7 +55,8 @@ def watch(
     such paths, along which axis a layer's units lie. `mask` is given the model's arguments, and is
     true at real positions. `steps` is how many the loop means to take, and `every` how many lie
     between frames. `on_frame` is called with each frame's step and numbers. With `rerun`, the last
-    frame runs a few recent batches through the final weights. `quiet` prints faults only.
+    frame runs a few recent batches through the final weights. With `keep`, the starting weights
+    and some batches stay in memory for `try_fixes`. `quiet` prints faults only.
     """
     index = ModuleIndex(model, layers, axes, mask)
     if isinstance(optimizer, Sequence):  # the others are found when they step
@@ -74,7 +77,7 @@ def watch(
             earlier.close(stopped=True)
     run = WatchedRun(Recording(Setup(steps=steps)), name=name or type(index.model).__name__)
     run.rerun, run.quiet, run.on_frame = rerun, quiet, on_frame
-    run.attach(index, optimizer, every)
+    run.attach(index, optimizer, every, keep=keep)
     return run
 
 
@@ -88,8 +91,14 @@ class WatchedRun(Run):
     _watcher: Watcher | None = None  # dropped on closing, so that the model is not kept alive
 
     def attach(
-        self, index: ModuleIndex, optimizer: torch.optim.Optimizer | None, every: int | None
+        self,
+        index: ModuleIndex,
+        optimizer: torch.optim.Optimizer | None,
+        every: int | None,
+        *,
+        keep: bool,
     ) -> None:
+        """With `keep`, what `task` needs is kept."""
         self._reported: set[str] = set()
         self._failed = self._placed = False
         self._announced = 0  # frames
@@ -97,6 +106,10 @@ class WatchedRun(Run):
         watcher = Watcher(index, optimizer, self.recording, every, self._guard, self._on_frames)
         self._watcher, _open[self] = watcher, (index.model, optimizer)
         self._keeper, self._steps = watcher.keeper, 0
+        if not keep:
+            self._keeper.give_up("it was watched with `keep=False`")
+        for observer in observers:
+            observer(self)
         if watcher.alone and not self.tentative:  # otherwise the first step shows which rank writes
             self._place()
         self._guard(watcher.start)()

@@ -64,7 +64,7 @@ class Window:
     @property
     def diverged(self) -> bool:
         values = self.task.values
-        return not math.isfinite(values.get("loss", 0.0) + values.get("output_peak", 0.0))
+        return not all(math.isfinite(values.get(name, 0.0)) for name in ("loss", "output_peak"))
 
     @property
     def weights(self) -> list[str]:

@@ -39,7 +39,7 @@ def progress(title: str, total: int | None) -> Iterator[Callable[..., None]]:
         yield lambda done, total=total: bar.update(task, completed=done, total=total)
 
 
-def _say(text: str, **options: Any) -> None:
+def say(text: str, **options: Any) -> None:
     console.print(printable(text), **options)
 
 
@@ -60,14 +60,14 @@ def show_data(experiment: Experiment) -> None:
         preview = data.preview(
             experiment.dataset, experiment.target, experiment.task, experiment.columns
         )
-        _say(tables.reading(preview))
+        say(tables.reading(preview))
         for note in preview.notes:
-            _say(f"  {note}", style="dim")
+            say(f"  {note}", style="dim")
 
 
 def show_run(run: Run, *, advice: bool) -> None:
-    _say(run.name, style="bold")
-    _say(tables.progress(run) + " · stopped before its end" * (run.status == "stopped"))
+    say(run.name, style="bold")
+    say(tables.progress(run) + " · stopped before its end" * (run.status == "stopped"))
     layers = tables.layers(run)
     hidden = set() if console.width >= 120 else {"Activation", "Dead units", "Output std"}
     hidden |= {"Fed by", "Read by"}
@@ -77,21 +77,21 @@ def show_run(run: Run, *, advice: bool) -> None:
     tone = "red" if run.verdict in SICK else "green" if run.state == "healthy" else "yellow"
     damage = ", but it is damaged" if run.learning == "unknown" else ", but it learns with damage"
     damage *= run.state == "damaged"
-    _say(f"Verdict: {run.verdict}{damage}", style=f"bold {tone}")
-    _say(f"Learning: {run.learning}")
-    _say(run.diagnosis.summary, end="\n\n")
+    say(f"Verdict: {run.verdict}{damage}", style=f"bold {tone}")
+    say(f"Learning: {run.learning}")
+    say(run.diagnosis.summary, end="\n\n")
     for finding in run.findings:
         tag = (f"{finding.severity}: ", SEVERITY_STYLES[finding.severity])
         console.print(Text.assemble(tag, printable(finding.message)))
         if advice and finding.advice:
-            _say(f"  Untried advice: {finding.advice}", style="dim")
+            say(f"  Untried advice: {finding.advice}", style="dim")
 
 
 def show_fixes(run: Run) -> None:
     if run.fixes:
         _table(tables.fixes(run.fixes))
-        _say(tables.conclusion(run.fixes))
-        _say(tables.best_code(run.fixes))
+        say(tables.conclusion(run.fixes))
+        say(tables.best_code(run.fixes), soft_wrap=True)
 
 
 def show_sweep(table: "pd.DataFrame", axes: list[str]) -> None:
@@ -103,14 +103,14 @@ def show_sweep(table: "pd.DataFrame", axes: list[str]) -> None:
 
 
 def show_stress(stress: Stress) -> None:
-    _say(stress.title, style="bold")
+    say(stress.title, style="bold")
     _table(stress.text_table(), lines=True)
-    _say(repr(stress), end="\n\n")
-    _say(stress.method, style="dim")
+    say(repr(stress), end="\n\n")
+    say(stress.method, style="dim")
 
 
 def show_files(folder: Path | None, exports: Iterable[Path]) -> None:
     if folder:
-        _say(f"\nKept in {folder}", soft_wrap=True)
+        say(f"\nKept in {folder}", soft_wrap=True)
     for path in exports:
-        _say(f"Wrote {path}", soft_wrap=True)
+        say(f"Wrote {path}", soft_wrap=True)
