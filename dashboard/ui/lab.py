@@ -101,6 +101,7 @@ class Lab:
     def follow(self, run_id: str | None = None) -> None:
         """Make the newest run the one that the controls describe."""
         with self.tab.lock:
+            self.tab.attend("lab")
             wanted = self.tab.experiment
             if wanted is not self._request:
                 if wanted == (self.run.experiment if self.run and self.current else self._request):

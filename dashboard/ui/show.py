@@ -42,6 +42,10 @@ def chart(
     if IMAGE in tables:
         tables[IMAGE] = _with_trail(name, tables[IMAGE])
     spec = drawn.spec() | {"datasets": tables}
+    # An axis keeps names in the order in which it first met them, so other names need a new chart.
+    columns = (own["name"] for own in tables.values() if "name" in own.column_names and len(own))
+    if (names := next(columns, None)) is not None and not str(names[0]).isdecimal():
+        spec["usermeta"] = spec.get("usermeta", {}) | {"names": sorted(names.unique().to_pylist())}
     if not selection:
         st.vega_lite_chart(spec=spec, width="stretch", key=f"chart_{name}", alt=drawn.question)
         return {}

@@ -15,6 +15,8 @@ from actlab.settings.task import AnySettings
 
 T = TypeVar("T")
 
+STUDIES = ("compare", "stress", "map")
+
 
 @dataclass(eq=False)
 class Tab:
@@ -93,6 +95,7 @@ class Tab:
             return (job.kind, job.arguments) == (kind, arguments)
 
         with self.lock:
+            self.attend(slot or kind)
             if (job := self.jobs.get(slot or kind)) and wanted(job):
                 return job
             if not (job := self.worker.claim(wanted)):
@@ -100,6 +103,13 @@ class Tab:
             self.cancel(slot or kind)
             self.jobs[slot or kind] = job
             return job
+
+    def attend(self, slot: str) -> None:
+        """Tasks take turns in the worker, so a study of one waits while it is not on screen."""
+        for own, job in list(self.jobs.items()):
+            of_task = own in STUDIES and "network" in job.arguments["experiment"]
+            if of_task and job.controls.get("away", False) != (own != slot):
+                job.tell(away=own != slot)
 
     def cancel(self, slot: str) -> None:
         if job := self.jobs.pop(slot, None):

@@ -1,13 +1,11 @@
 """What came of each change on each seed, and which changes are best."""
 
-import re
 from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from actlab.diagnose import SICK
-from actlab.errors import InputError
 from actlab.fixes import recipes
 from actlab.fixes.proposals import Changes
 from actlab.report.outcomes import final_score
@@ -39,14 +37,14 @@ class Trial:
 
     changes: Changes
     results: dict[int, Result] = field(default_factory=dict)  # by the seed's position
-    undoes_fault: bool = False  # that was seen in a task's code or data
+    undone: int = 0  # how many faults, of those that were seen in a task's code or data
     early: float = -np.inf  # its score after a part of its steps
     note: str = ""
     refused: bool = False
 
-    def leave_out(self, error: InputError) -> None:
+    def leave_out(self, reason: object) -> None:
         self.results, self.refused = {}, True
-        self.note = f"Left out: {re.sub(r'^[a-z_, ]+: ', '', str(error))}"
+        self.note = f"Left out: {reason}"
 
     @property
     def scores(self) -> np.ndarray:
@@ -111,10 +109,10 @@ def ranked(subject: Experiment | Task, done: list[Trial], seeds: int = SEEDS) ->
     confirmed = [trial for trial in done if len(trial.results) >= seeds]
     working = [trial for trial in confirmed if trial.sound and trial.merit >= control - TIE]
     best = max((trial.merit for trial in working), default=np.inf)
-    tied = [own for own in working if own.merit >= best - TIE * (1 + own.undoes_fault)]
+    tied = [own for own in working if own.merit >= best - TIE * (1 + bool(own.undone))]
 
     def place(own: Trial) -> tuple:
-        among_tied = (0, not own.undoes_fault, own.damaged, own.size) if own in tied else (1,)
+        among_tied = (0, -own.undone, own.damaged, own.size) if own in tied else (1,)
         return own not in working, among_tied, own.refused
 
     order = sorted(sorted(done, key=best_first), key=place)
@@ -137,5 +135,5 @@ def _fix(subject: Experiment | Task, trial: Trial, works: bool) -> Fix:
         works=works,
         code="" if trial.refused else recipes.code(subject.replace(**trial.changes), trial.changes),
         note=trial.note,
-        undoes_fault=trial.undoes_fault,
+        undoes_fault=bool(trial.undone),
     )

@@ -8,6 +8,7 @@ import torch
 
 from actlab.diagnose import Finding
 from actlab.diagnose.evidence import LARGE
+from actlab.errors import InputError
 from actlab.fixes import proposals
 from actlab.fixes.proposals import ADAM, USUAL_RATE, Changes, rounded
 from actlab.settings.activations import ACTIVATIONS, recommended_init
@@ -23,6 +24,7 @@ OTHER_RATES = {"adagrad": 0.03, "adadelta": 1.0, "lbfgs": 0.3}
 SMALL, BIG = 0.07, 2.0  # times the weights that He's initialisation draws
 OFF_CENTRE = 0.3  # a hidden layer's mean bias
 HEAVY_DROPOUT, HEAVY_DECAY = 0.55, 0.005
+NORMS: list[Changes] = [{"norm": "batch"}, {"norm": "layer"}]
 REDRAWING = ("init", "init_scale", "bias", "activation", "norm")
 PRETRAINED = "its weights have been trained already, and this would undo that"
 
@@ -51,22 +53,36 @@ class TaskProposals:
         }
         known = {n: v for n, v in task.changes.items() if n not in ("unfreeze", "device")}
         self._like = Experiment(**written | known, steps=task.steps, events=task.events)
-        self.causes = self._usable(self._causes())
-        if len(faults := self._usable(self._causes(each_once=True))) > 1:
-            self.causes += self._usable([{k: v for own in faults for k, v in own.items()}])
+        self._faults = [own for remedies in self._seen() if (own := self._usable(remedies))]
+        self._remedies = [remedy for remedies in self._faults for remedy in remedies]
+        self._all_undone = {k: v for remedies in self._faults[::-1] for k, v in remedies[0].items()}
 
-    def obstacle(self, changes: Changes) -> str:
-        redraws = any(changes.get(name) is not None for name in REDRAWING)
-        return PRETRAINED * (redraws and self._found.pretrained)
+    def undone(self, changes: Changes) -> int:
+        """How many of the faults that were seen it puts right. Any usual rate will do."""
+        changed = self._task.replace(**changes)
+        rate = self._is_usual(changed.rate) or "optimizer" in changes
+        return sum(
+            rate if "lr" in remedies[0] else any(own.items() <= changes.items() for own in remedies)
+            for remedies in self._faults
+        )
+
+    def obstacle(self, name: str, value: Any) -> str:
+        """Why one setting cannot have this value, if it cannot."""
+        if name in REDRAWING and value is not None and self._found.pretrained:
+            return PRETRAINED
+        try:
+            self._task.replace(**{name: value}).check()
+        except InputError as error:
+            return str(error).partition(": ")[2]
+        return ""
 
     def first_round(self) -> list[Changes]:
-        kinds = proposals.kinds_of(self._findings)
+        kinds, rate = proposals.kinds_of(self._findings), self._task.rate
         likely = (change for kind in kinds for change in proposals.PROPOSALS[kind](self._like))
-        general = [*self._rates(self._task.rate, 0.1, 10), self._start, ADAM, {"normalize": True}]
-        likeliest = self._usable([*self.causes, *likely])[: FIRST_ROUND - 3]
-        return self._usable([*likeliest, *general, *self._norms])[
-            : max(FIRST_ROUND, len(likeliest))
-        ]
+        likeliest = self._usable([self._all_undone, *self._remedies, *likely])[: FIRST_ROUND - 3]
+        factors = [0.1] * (rate > self._usual / 3) + [10] * (rate < self._usual * 3)
+        general = [*self._rates(rate, *factors), self._start, ADAM, {"normalize": True}]
+        return self._usable([*likeliest, *general, *NORMS])[:FIRST_ROUND]
 
     def second_round(self, leaders: Sequence[Changes]) -> list[Changes]:
         """The changes that helped most, each with another rate, a fresh start, or each other."""
@@ -75,7 +91,13 @@ class TaskProposals:
             rate = self._task.replace(**leader).rate
             seconds = [*self._rates(rate, 10 / 3, 1 / 3), *leaders]
             if leader is leaders[0]:
-                seconds += [self._start, {"normalize": True}, *self._norms[:1], *self.causes]
+                seconds += [
+                    self._start,
+                    {"normalize": True},
+                    NORMS[0],
+                    self._all_undone,
+                    *self._remedies,
+                ]
                 seconds += [ADAM] * (self._like.optimizer in ("sgd", "momentum"))
             pairs += [
                 second | leader | ({"lr": second["lr"]} if "lr" in second else {})
@@ -85,37 +107,32 @@ class TaskProposals:
 
     def last_round(self) -> list[Changes]:
         """For several faults: all that is off the textbook, put back at once."""
-        plain = {k: v for own in reversed(self.causes) for k, v in own.items()}
-        plain |= {"optimizer": "adam", "lr": rounded(USUAL_RATE["adam"])}
+        plain = self._all_undone | {"optimizer": "adam", "lr": rounded(USUAL_RATE["adam"])}
         if self._found.pretrained:
             return self._usable([plain | {"lr": rounded(USUAL_RATE["adam"] / FINE_TUNING)}])
         plain |= {"init": "torch_default", "init_scale": None}
         plain |= {"normalize": True} if self._unscaled(loosely=True) else {}
         rebuilt = plain | {"activation": "relu", "init": "he"}
         choices = [plain, plain | {"lr": 0.001}, plain | {"lr": 0.01}, plain | {"clip": 1.0}]
-        choices += [rebuilt, *(plain | norm for norm in self._norms)]
-        return [*self._usable(choices), plain | {"steps": 3 * self._task.steps}]
+        choices += [rebuilt, *(plain | norm for norm in NORMS)]
+        usable = self._usable(choices)
+        return [*usable, next(iter(usable), {}) | {"steps": 3 * self._task.steps}]
 
     @property
     def _start(self) -> Changes:
         return {"init": recommended_init(self._like.activations[0]), "init_scale": None}
 
-    @property
-    def _norms(self) -> list[Changes]:
-        return [{"norm": "batch"}, {"norm": "layer"}]
-
     def _rates(self, rate: float, *factors: float) -> list[Changes]:
         return [{"lr": rounded(rate * factor)} for factor in factors if rate]
 
-    def _causes(self, *, each_once: bool = False) -> Iterator[Changes]:
-        """With `each_once`, only the likeliest remedy of each."""
-        for remedies in self._faults():
-            yield from remedies[: 1 if each_once else None]
+    def _is_usual(self, rate: float) -> bool:
+        return self._usual / 20 < rate < self._usual * 8
 
-    def _faults(self) -> Iterator[list[Changes]]:
+    def _seen(self) -> Iterator[list[Changes]]:
+        """The remedies of each fault, the likeliest first. A change to the code counts as one."""
         task, found, like = self._task, self._found, self._like
         kinds = {finding.kind for finding in self._findings if finding.severity != "note"}
-        for name in task.changes.keys() - {"lr", "device"}:
+        for name in sorted(task.changes.keys() - {"lr", "device"}):
             yield [{name: None}]
         if any(event.lr is not None for event in task.events):
             yield [proposals.steady_rate(like)]
@@ -140,7 +157,7 @@ class TaskProposals:
             yield [{"dropout": 0.1}, {"dropout": 0.0}]
         if like.weight_decay * (like.lr * 10 if like.optimizer == "adamw" else 1) > HEAVY_DECAY:
             yield [{"weight_decay": 0.0}]
-        if not self._usual / 20 < task.rate < self._usual * 8:
+        if not self._is_usual(task.rate):
             yield [*self._rates(self._usual, 1, 10 / 3, 1 / 3), {"lr": None}]
 
     def _unscaled(self, *, loosely: bool) -> bool:
@@ -179,6 +196,7 @@ class TaskProposals:
         for change in proposed:
             if change.keys() - task.offered.keys() or change.get("steps", 0) > task.steps:
                 continue
+            change = change | {"output": "linear"} if change.get("output") else change
             real = {name: value for name, value in change.items() if self._alters(name, value)}
             real = real | {"lr": change["lr"]} if "optimizer" in real and "lr" in change else real
             if real and real not in usable:
@@ -194,4 +212,4 @@ class TaskProposals:
         if name == "bias":
             biases = map(self._found.model.get_parameter, weight_edits.hidden_biases(self._found))
             return any((own.mean() - value).abs() > OFF_CENTRE for own in biases)
-        return ("linear" if name == "output" else value) != getattr(self._like, name)
+        return value != getattr(self._like, name)

@@ -52,9 +52,11 @@ class Search(Generic[S]):
         return ranked(self.subject, [t for t in self.trials if len(t.results) == SEEDS or t.note])
 
     def _add(self, changes: Iterable[Changes]) -> list[Trial]:
-        tried = [trial.changes for trial in self.trials]
-        fresh = [Trial(change) for change in changes if change not in tried]
-        self.trials += fresh
+        fresh = []
+        for change in changes:
+            if all(change != trial.changes for trial in self.trials):
+                fresh.append(Trial(change))
+                self.trials.append(fresh[-1])
         return fresh
 
     def _spent(self, share: float) -> bool:
@@ -153,21 +155,22 @@ class TaskSearch(Search[Task]):
     def _round(self, changes: list[Changes]) -> Updates:
         if self._spent(SEARCHING):
             return
-        fresh = self._add(changes)
+        fresh = self._add(filter(None, map(self._possible_part, changes)))
         for trial in fresh:
-            trial.undoes_fault = trial.changes in self._proposals.causes
-            try:
-                if obstacle := self._proposals.obstacle(trial.changes):
-                    raise InputError(obstacle)
-                self.subject.replace(**trial.changes).check()
-            except InputError as error:
-                trial.leave_out(error)
-        fresh = [trial for trial in fresh if not trial.note]
+            trial.undone = self._proposals.undone(trial.changes)
         steps = max(self.subject.steps // EARLY_SHARE, EARLY_STEPS)
         if len(fresh) > KEPT and 2 * steps <= self.subject.steps:
             yield from self._drop_early(fresh, steps)
         left = sorted((t for t in fresh if not t.note), key=lambda own: -own.early)
         yield from self._on_seeds(left, range(1), (1 + SEARCHING) / 2)
+
+    def _possible_part(self, changes: Changes) -> Changes:
+        """What cannot apply is listed once, by itself."""
+        obstacles = {name: self._proposals.obstacle(name, value) for name, value in changes.items()}
+        for name in filter(obstacles.get, changes):
+            for trial in self._add([{name: changes[name]}]):
+                trial.leave_out(obstacles[name])
+        return {name: value for name, value in changes.items() if not obstacles[name]}
 
     def _drop_early(self, trials: list[Trial], steps: int) -> Updates:
         def take(index: int, result: float | InputError) -> None:
@@ -179,7 +182,9 @@ class TaskSearch(Search[Task]):
         members = [self.subject.replace(**own.changes | {"steps": steps}) for own in trials]
         yield from self._train(members, _rehearsals, take, SEARCHING * 0.8)
         order = sorted((own for own in trials if not own.note), key=lambda own: -own.early)
-        faults = [own for own in order if own.undoes_fault and own.early > -math.inf]
+        faults = sorted(
+            (t for t in order if t.undone and t.early > -math.inf), key=lambda t: -t.undone
+        )
         other_length = [own for own in order if "steps" in own.changes]
         for trial in order:
             if trial not in (*order[:KEPT], *faults[:2], *other_length):

@@ -14,6 +14,7 @@ CLASSES: dict[str, tuple[type[torch.optim.Optimizer], dict]] = {
     "momentum": (torch.optim.SGD, {"momentum": 0.9}),
     "rmsprop": (torch.optim.RMSprop, {}),
 }
+FUSED = (torch.optim.Adam, torch.optim.AdamW)
 EACH_GROUP = "for group in optimizer.param_groups:"
 
 
@@ -30,6 +31,14 @@ def set_rate(optimizer: torch.optim.Optimizer, rate: float, written: list[float]
 
 def rates(optimizer: torch.optim.Optimizer) -> list[float]:
     return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def fuse(optimizer: torch.optim.Optimizer) -> None:
+    """Adam in one kernel takes a quarter off a small model's step, and rounds differently."""
+    for group in optimizer.param_groups if type(optimizer) in FUSED else ():
+        plain = all(p.is_floating_point() and p.is_contiguous() and p.is_cpu for p in group["params"])
+        if plain and not any(group[name] for name in ("foreach", "differentiable", "capturable")):
+            group["fused"] = True
 
 
 def optimizer(task: TaskSettings, found: Survey) -> Edit:

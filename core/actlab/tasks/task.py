@@ -127,6 +127,8 @@ class Task(TaskSettings):
         edit = self.edit()
         parts = self.source.parts(self.seed, self.place)
         edit.apply(parts)
+        if self.source.is_sample:  # which no loop of the user's has to be equalled on
+            optimizer_edits.fuse(parts.optimizer)
         return parts
 
     def check(self) -> Self:

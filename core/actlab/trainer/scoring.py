@@ -35,14 +35,12 @@ class Predictions(TorchFunctionMode):
             self.scored = name, prediction, y, kwargs.get("ignore_index", -100)
         return func(*args, **kwargs)
 
-    def pair(self, batch: Batch, *, paired: bool) -> Pair | None:
-        """A loss that is written out is taken to be of the output, and of the batch's target."""
+    def pairs(self, batch: Batch, *, paired: bool) -> list[Pair | None]:
+        """A loss that is written out is taken to be of the output, and of a tensor of the batch."""
         if self.scored:
-            return _pair(*self.scored)
-        outputs, ys = tensors_in(self.output), tensors_in(batch)
-        ys = ys[1:2] if paired else [y for y in ys[:0:-1] if not y.is_floating_point()] + ys[::-1]
-        pairs = (_pair("", outputs[0], y, -100) for y in ys if outputs)
-        return next(filter(None, pairs), None)
+            return [_pair(*self.scored)]
+        outputs, ys = tensors_in(self.output)[:1], tensors_in(batch[1] if paired else batch)
+        return [_pair("", output, y, -100) for output in outputs for y in ys]
 
 
 def _pair(loss: str, prediction: Tensor, y: Tensor, ignored: int) -> Pair | None:
@@ -81,7 +79,7 @@ def validate(parts: Parts, source: Source, batches: Iterable[Batch]) -> dict[str
             with torch.no_grad(), parts.model.register_forward_hook(seen.on_output):
                 with seen:
                     loss = parts.step(parts.model, batch)
-                pairs.append(seen.pair(batch, paired=source.paired))
+                pairs.append(seen.pairs(batch, paired=source.paired))
                 if source.score:
                     given = (seen.output, batch[1]) if source.paired else (parts.model, batch)
                     own += float(source.score(*given)) * examples(batch)
@@ -91,19 +89,23 @@ def validate(parts: Parts, source: Source, batches: Iterable[Batch]) -> dict[str
             module.training = training
     found = {"val_loss": losses / rows, "val_rows": rows}
     found |= {"own": own / rows} if source.score else {}
-    known = [pair for pair in pairs if pair]
-    alike = [
-        p
-        for p in known
-        if (p[1].shape[1:], p[1].dtype) == (known[0][1].shape[1:], known[0][1].dtype)
-    ]
-    if not any(len(y) for _, y in alike):
-        return found
+    # Of several tensors that could be the target, it is the one that the outputs follow best.
+    scores = list(filter(None, map(_score, zip(*pairs, strict=False))))
+    found |= max(scores, key=lambda own: own["val_score"] - own["val_constant_score"], default={})
+    return found | ({"val_score": math.nan} if scores and not math.isfinite(losses) else {})
+
+
+def _score(pairs: Iterable[Pair | None]) -> dict[str, float]:
+    """Accuracy or R², of the pairs that are like the first."""
+    known = [pair for pair in pairs if pair and len(pair[1])]
+    kinds = [(y.shape[1:], y.dtype) for _, y in known]
+    if not (alike := [pair for pair, kind in zip(known, kinds, strict=True) if kind == kinds[0]]):
+        return {}
     guesses, y = (torch.cat(side).cpu() for side in zip(*alike, strict=True))
     if y.is_floating_point():
-        score, chance = score_of(guesses, y), 0.0
-    else:
-        score = float((guesses == y).double().mean()) if math.isfinite(losses) else math.nan
-        chance = float(y.unique(return_counts=True)[1].max() / len(y))
-        found["classes"] = max(int(y.max()), 1) + 1
-    return found | {"val_score": score, "val_constant_score": chance}
+        return {"val_score": score_of(guesses, y), "val_constant_score": 0.0}
+    return {
+        "val_score": float((guesses == y).double().mean()),
+        "val_constant_score": float(y.unique(return_counts=True)[1].max() / len(y)),
+        "classes": max(int(y.max()), 1) + 1,
+    }

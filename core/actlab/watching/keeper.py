@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import mode
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from actlab.capture import ModuleIndex
-from actlab.capture.tensors import map_nested, tensors_in
+from actlab.capture.hooks import state_restored
+from actlab.capture.tensors import map_nested
 from actlab.errors import InputError
 from actlab.tasks.batches import size_of
 from actlab.tasks.copies import OptimizerCopy, model_copy
@@ -125,7 +127,7 @@ class Keeper:
             )
         times = mode(Counter(step for step, _, _ in self._batches).values())  # if it accumulates
         data = [(*tensors, Program(graph, times)) for _, tensors, graph in self._batches]
-        paired = all(_is_plain(tensors, graph) for _, tensors, graph in self._batches)
+        paired = len({*map(len, data)}) == 1 and _is_paired(self._model, data[0])
         return Source(self._model, data, replayed, self._optimizer, paired, self._device)
 
     def _start(self, index: ModuleIndex) -> None:
@@ -162,12 +164,21 @@ def _portable(graph: CallGraph, index: ModuleIndex) -> tuple[list[Tensor], CallG
     return tensors, graph.with_calls(portable)
 
 
-def _is_plain(tensors: list[Tensor], graph: CallGraph) -> bool:
-    """Whether the step is `loss(model(x), y)`."""
-    modules = [call for call in graph.calls.values() if call.name == "module"]
-    whole = [(call.func, call.arguments) for call in modules if not tensors_in(call.arguments)]
-    return (
-        len(tensors) == 2
-        and len(modules) == 1
-        and whole == [(Reference(""), ((Reference(0),), {}))]
-    )
+def _is_paired(model: nn.Module, batch: Sequence[Any]) -> bool:
+    """Whether the step is `loss(model(x), y)`, with x and y first in the batch. Binary
+    cross-entropy that is written out uses 1 − y as well; y is the one that it rewards."""
+    *tensors, program = batch
+    plain: Any = Reference(""), ((Reference(0),), {})
+    calls = program.graph.calls.values()
+    if [(own.func, own.arguments) for own in calls if own.name == "module"] != [plain]:
+        return False
+    if len(tensors) <= 2:
+        return len(tensors) == 2
+    x, y, *others = tensors
+    if not all(own.shape == y.shape and (own.equal(y) or own.equal(1 - y * 1)) for own in others):
+        return False
+    with suppress(Exception), state_restored(model), torch.no_grad():
+        guess = (0.1 + 0.8 * y).reshape(model(x.cpu()).shape)
+        right, wrong = (replayed(lambda _, p=p: p, batch) for p in (guess, 1 - guess))  # type: ignore[arg-type]
+        return bool(right < wrong)
+    return False
