@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 import actlab
 from actlab.data import BUILT_IN
 from actlab.settings.grid import NAMED, RANGES, Grid, parse_values, usual
+from actlab.settings.task import BUILT_IN_TASKS
 from ui import link
 
 NAMES = st.sampled_from(sorted(link.KNOWN))
@@ -52,4 +53,5 @@ def test_any_values_are_refused_or_make_a_grid(name, text):
 
 @pytest.mark.parametrize("name", [*RANGES, *NAMED])
 def test_the_usual_values_are_valid(name):
-    assert len(Grid(actlab.Experiment(), {name: parse_values(name, usual(name))}, most=16)) >= 2
+    base = actlab.Experiment() if name in actlab.Experiment.offered else BUILT_IN_TASKS["cnn"]
+    assert len(Grid(base, {name: parse_values(name, usual(name))}, most=16)) >= 2

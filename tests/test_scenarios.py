@@ -24,7 +24,7 @@ def test_the_first_is_the_default_experiment():
 
 
 def test_each_fits_on_a_button_and_says_what_to_look_for():
-    assert len({scenario.experiment for scenario in SCENARIOS.values()}) == len(SCENARIOS) == 9
+    assert len({scenario.experiment for scenario in SCENARIOS.values()}) == len(SCENARIOS) == 11
     for scenario in SCENARIOS.values():
         assert len(scenario.title.split()) <= 3
         assert scenario.look_for.endswith(".")
@@ -35,10 +35,13 @@ def test_each_fits_on_a_button_and_says_what_to_look_for():
 def test_shows_its_verdict_on_five_seeds(name):
     scenario = SCENARIOS[name]
     experiments = [scenario.experiment.replace(seed=seed) for seed in range(5)]
-    runs = train_together(experiments, frames=3, bare=True)
+    together = [experiments] if scenario.experiment.settings().get("depth") else zip(experiments)
+    runs = [run for own in together for run in train_together(own, frames=3, bare=True)]
     assert [run.verdict for run in runs] == [scenario.verdict] * 5
     first_screen = board.leading(runs[0].recording.setup, runs[0].diagnosis)
-    assert SHOWN_BY[scenario.verdict] <= set(first_screen)
+    assert ({"attention"} if "attention" in name else SHOWN_BY[scenario.verdict]) <= set(
+        first_screen
+    )
 
 
 def test_the_explosion_builds_up_over_several_frames():

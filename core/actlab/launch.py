@@ -74,7 +74,7 @@ class Launch:
             if self._discovery is None:
                 from actlab.watching.discovery import Discovery
 
-                self._discovery = Discovery(self._script, self._fix, **self._options)
+                self._discovery = Discovery(self._script, fix=self._fix, **self._options)
             getattr(self._discovery, what)(*args, **kwargs)
         except Exception as error:
             print(f"Activation Lab: {error!r}. The script is not affected.", file=sys.stderr)

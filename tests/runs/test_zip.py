@@ -91,6 +91,21 @@ def test_format_3_opens_whole(tmp_path):
         pd.testing.assert_frame_equal(getattr(run, name)[list(saved)], saved, check_dtype=False)
 
 
+def test_format_4_opens_whole(tmp_path):
+    with zipfile.ZipFile(FORMAT_1.with_name("format-4.zip")) as zipped:
+        zipped.extractall(tmp_path)
+    run = load(FORMAT_1.with_name("format-4.zip"))
+    assert (run.experiment.network, run.experiment.changes) == (
+        "Sequential",
+        {"bias": -9, "lr": 0.02},
+    )
+    assert run.weights["0.bias"].tolist() == [-9] * 8
+    assert run.fixes[0].undoes_fault and run.fixes[-1].note.startswith("Dropped")
+    for name in ("history", "layers", "units"):
+        saved = pd.read_csv(tmp_path / f"{name}.csv", dtype={"layer": str})
+        pd.testing.assert_frame_equal(getattr(run, name)[list(saved)], saved, check_dtype=False)
+
+
 def test_a_data_file_keeps_the_checksum_that_format_1_saved():
     """Otherwise `run.data()` would take the file for a changed one."""
     run = train(Experiment(dataset=FORMAT_1.with_name("format-1-data.csv"), steps=0))

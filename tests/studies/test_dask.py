@@ -4,8 +4,11 @@ import os
 import signal
 
 import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
 
-from actlab import Experiment, InputError, sweep
+from actlab import Experiment, InputError, Task, sweep
 from actlab.studies import parallel
 
 distributed = pytest.importorskip("distributed")
@@ -26,6 +29,11 @@ def test_dask_gives_the_local_table_even_when_a_worker_is_killed(monkeypatch):
     )
     with cluster:
         assert sweep(BASE, scheduler=cluster.scheduler_address, **AXES).equals(local)
+        x = torch.randn(200, 4)
+        model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+        task = Task(model, (x, x.argmax(1)), lambda *pair: F.cross_entropy(*pair), steps=10)
+        there = sweep(task, scheduler=cluster.scheduler_address, bias=[None, -9])
+        assert there.equals(sweep(task, bias=[None, -9]))
         victims = [cluster.workers[0].pid]
 
         def kill_one(done, total):

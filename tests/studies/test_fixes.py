@@ -105,8 +105,8 @@ def test_nothing_works_where_there_is_nothing_to_learn(tmp_path):
     assert not any(fix.works for fix in fixes)
 
 
-def test_a_watched_run_is_refused_at_once():
-    with pytest.raises(actlab.InputError, match="watched model"):
+def test_a_run_with_nothing_to_train_again_is_refused_at_once():
+    with pytest.raises(actlab.InputError, match="only in the process that watched"):
         trials(actlab.Run(Recording()))
 
 

@@ -16,6 +16,7 @@ from torch import nn
 import actlab
 from actlab.capture import meter
 from actlab.store.folder import Writer
+from actlab.watching import keeper
 
 
 class Stateful(nn.Module):
@@ -197,7 +198,9 @@ def test_no_activation_outlives_its_step(watching, loop, batch):
         assert not any(ref() is not None for ref in made)
 
 
-def test_memory_is_flat_and_a_closed_run_lets_go_of_the_model(mlp, loop, batch):
+def test_memory_is_flat_and_a_closed_run_lets_go_of_the_model(mlp, loop, batch, monkeypatch):
+    monkeypatch.setattr(keeper, "MOST_BATCHES", 30)  # so that its bound is reached
+
     def tensors():
         return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
 

@@ -40,6 +40,7 @@ class Tracer(Generic[P]):
         self.index, self.detail = index, Detail()
         self.passes: deque[P] = deque(maxlen=WAITING)
         self.distributed = False  # whether the model has been called through DDP or FSDP
+        self.compiled = False  # or through `torch.compile`
         self._finder: Finder | None = None  # of the latest pass
         self._nonlinear = False  # whether any activation has been met
         self._guard = guard
@@ -113,6 +114,7 @@ class Tracer(Generic[P]):
         if module not in self.index.paths:
             self._others.append(module)
             self.distributed |= self.index.is_wrapped_by(module)
+            self.compiled |= hasattr(module, private_torch.COMPILED)
             if self.index.runs_fused(module):
                 self._skip(module)
             return

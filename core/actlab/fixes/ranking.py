@@ -28,7 +28,7 @@ class Result:
     score: float  # NaN if it diverged
     generalises: bool  # it learnt, and on held-out rows it beats a constant guess
     shortfall: float  # its loss above the better simple fit's, over a constant guess's
-    loss: float
+    loss: float = np.nan
 
 
 @dataclass(eq=False)

@@ -1,12 +1,12 @@
 """Tells the function calls in a model's `forward` apart by where they stand, and replaces some."""
 
+import inspect
 import linecache
-import sys
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +45,8 @@ def name_of(func: Callable) -> str:
 
 def site_of(name: str) -> CallSite:
     """Of the call that a function mode has been given."""
-    frame: FrameType = sys._getframe(1)
+    frame = inspect.currentframe()
+    assert frame is not None
     while frame.f_back and frame.f_code.co_filename.startswith(PASSED_THROUGH):
         frame = frame.f_back
     return CallSite(name, frame.f_code.co_filename, *_position(frame.f_code, frame.f_lasti))

@@ -36,7 +36,9 @@ def rates(optimizer: torch.optim.Optimizer) -> list[float]:
 def fuse(optimizer: torch.optim.Optimizer) -> None:
     """Adam in one kernel takes a quarter off a small model's step, and rounds differently."""
     for group in optimizer.param_groups if type(optimizer) in FUSED else ():
-        plain = all(p.is_floating_point() and p.is_contiguous() and p.is_cpu for p in group["params"])
+        plain = all(
+            p.is_floating_point() and p.is_contiguous() and p.is_cpu for p in group["params"]
+        )
         if plain and not any(group[name] for name in ("foreach", "differentiable", "capturable")):
             group["fused"] = True
 

@@ -71,7 +71,8 @@ class Evaluator:
             if last and not window.diverged:
                 firing.count(window, self._unscored(step))
             firing.judge(window, last=last)
-            if self._task.source.held_out and not window.diverged:
+        if self._task.source.held_out and not window.diverged:
+            with state_restored(self._parts.model):  # and not with the probes' batch statistics
                 self._validate(window, last=last)
         self._parts.model.zero_grad()
         window.step, window.by_weight["update_ratio"] = step, self.updates.ratios

@@ -21,7 +21,9 @@ MOST_RUNS = 20  # of one script; beyond that it is a search, or trains a copy in
 class Discovery:
     """Is told of each new optimizer, and of a backward pass that comes before any."""
 
-    def __init__(self, script: str, fix: bool, layers: list[str] | None, every: int | None) -> None:
+    def __init__(
+        self, script: str, layers: list[str] | None, every: int | None, fix: bool = False
+    ) -> None:
         self._script, self._layers, self._every = Path(script).name, layers, every
         self._process = os.getpid()
         self._known = False  # whether a model was being watched already

@@ -22,6 +22,7 @@ from actlab.watching.replay import Batch, CallGraph, ReplayBuffer
 from actlab.watching.window import LAST_BATCHES, Window
 
 DROPOUTS = (private_torch.Dropout, nn.MultiheadAttention)
+UNMEASURED = Detail(layers=False)  # a step whose batch is only for `on_batch`
 MINOR = 0.1  # a term with less than this weight, and this share of the total, is not the loss
 WORSE = 1.4  # times a loss: clearly above it
 
@@ -160,9 +161,10 @@ class Sampler(Tracer[TrainingPass]):
         graph = self._graph.leading_to(total)
         loss, scale = self._collect(trained, total, graph, self.window)
         examples = sum(done.examples for done in trained)
-        self.recent.keep(Batch(self.step, graph, loss, examples))
-        self._on_batch(self.recent[-1], self._graph)
-        self._first = self._first or self.recent[-1]
+        self._on_batch(batch := Batch(self.step, graph, loss, examples), self._graph)
+        if self.detail is not UNMEASURED:
+            self.recent.keep(batch)
+        self._first = self._first or batch
         self._scale += scale
         if not self.passes:
             self._graph = CallGraph()

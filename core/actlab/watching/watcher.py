@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from actlab.capture import ModuleIndex
-from actlab.capture.passes import Detail, Guard
+from actlab.capture.passes import Guard
 from actlab.private_torch import calls_reported
 from actlab.recording import Recording
 from actlab.watching import batches, nans
@@ -18,13 +18,12 @@ from actlab.watching.firing import Firing
 from actlab.watching.keeper import Keeper
 from actlab.watching.ranks import Ranks, in_group
 from actlab.watching.recorder import Log, Recorder
-from actlab.watching.sampler import Sampler, is_exported
+from actlab.watching.sampler import UNMEASURED, Sampler, is_exported
 from actlab.watching.schedule import Plan, Schedule
 from actlab.watching.steps import HandUpdates, SpikeDetector, StepHooks, UpdateMeter, sentinel_of
 from actlab.watching.window import Window
 
 FIT_EVERY = 16  # windows, after the eighth
-BATCH_ONLY = Detail(layers=False)
 
 
 class Watcher:
@@ -57,7 +56,7 @@ class Watcher:
         self._updates, self._by_hand = UpdateMeter(), HandUpdates()
         self._firing = Firing()
         self._look_for_update = guard(self._notice_update)
-        self._keep_only = guard(partial(self._sampler.open, BATCH_ONLY))
+        self._keep_only = guard(partial(self._sampler.open, UNMEASURED))
         self._keep_inputs = guard(self._firing.keep)
         self._ranks = Ranks() if in_group() else None
         if self._ranks:
@@ -246,7 +245,8 @@ class Watcher:
 
     def _prepare_step(self) -> None:
         sampler, steps = self._sampler, self._steps
-        wanted = BATCH_ONLY if self.keeper.wants_every_step else None
+        # Compiled code runs eagerly in a step that is followed.
+        wanted = UNMEASURED if self.keeper.wants_every_step and not sampler.compiled else None
         if detail := self._schedule.detail(self.step) or wanted:
             continues = sampler.is_open and sampler.detail.layers
             if self.step == 1 or (detail.layers and not continues):  # it may have grown meanwhile

@@ -1,0 +1,158 @@
+"""Each change against the same thing written by hand, and against its own pasted lines."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import actlab
+from actlab import InputError, Task
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.features = nn.Sequential(nn.Conv1d(2, 4, 3, padding=1), nn.ReLU(inplace=True))
+        self.block = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+        self.w1, self.b1 = nn.Parameter(torch.randn(16, 12) / 4), nn.Parameter(torch.ones(12))
+        self.fc, self.act, self.head = nn.Linear(12, 12), nn.Tanh(), nn.Linear(12, 3)
+        self.squash = nn.LogSoftmax(1)
+        self.features[0].requires_grad_(False)
+
+    def forward(self, x):
+        x = self.block(self.features(x.view(-1, 2, 4))).flatten(1)
+        return self.squash(self.head(self.act(self.fc(self.act(x @ self.w1 + self.b1)))))
+
+
+CHANGES = [
+    {"lr": 0.02, "weight_decay": 0.1},
+    {"optimizer": "momentum", "lr": 0.1},
+    {"warmup": 5, "clip": 0.01},
+    {"init": "he"},
+    {"init": "torch_default", "init_scale": 0.5, "bias": -0.5},
+    {"init": "orthogonal", "unfreeze": True},
+    {"unfreeze": True, "optimizer": "rmsprop"},
+    {"activation": "leaky_relu", "leak": 0.2},
+    {"output": "linear", "loss": "auto"},
+    {"output": "tanh"},
+    {"normalize": True},
+    {"dropout": 0.3},
+    {"norm": "batch"},
+    {"norm": "layer", "activation": "gelu"},
+]
+
+
+@pytest.mark.parametrize("changes", CHANGES, ids=str)
+def test_the_pasted_lines_train_as_the_change_does(changes, listed, plain):
+    model, data = Mixed(), [(3 * x + 1, y) for x, y in listed]
+    optimizer = torch.optim.Adam([*model.parameters()][1:], 0.01)
+    task = Task(model, data, F.nll_loss, optimizer, 8)
+    ours, unchanged = (
+        actlab.train(own, frames=2).model() for own in (task.replace(**changes), task)
+    )
+    names = {"torch": torch, "nn": nn, "model": model, "optimizer": optimizer}
+    torch.manual_seed(0)
+    exec(task.replace(**changes).edit().code, names)
+    plain(model, names["optimizer"], data, 8, names.get("loss_fn", F.nll_loss))
+    with torch.no_grad():  # in which a transformer layer takes its fast path
+        x = data[0][0]
+        torch.testing.assert_close(ours(x), model.eval()(x), rtol=1e-4, atol=1e-5)
+        assert not torch.allclose(ours(x), unchanged(x), atol=1e-3)
+
+
+class Functional(nn.Module):
+    """One function as a hidden activation, as a gate and on the output."""
+
+    def __init__(self, hidden=None, rate=0.5):
+        super().__init__()
+        self.a, self.b, self.gate, self.c, self.d = (nn.Linear(8, 8) for _ in range(5))
+        self.squash, self.hidden, self.rate = nn.Sigmoid(), hidden, rate
+
+    def forward(self, x):
+        if self.hidden:
+            x = self.hidden(self.b(self.hidden(self.a(x))))
+            x = F.dropout(
+                self.hidden(self.c(x * torch.sigmoid(self.gate(x)))), self.rate, self.training
+            )
+            return self.squash(self.d(x))
+        x = self.a(x)
+        x.relu_()
+        x = torch.sigmoid(self.b(x))
+        x = F.dropout(self.squash(self.c(x * torch.sigmoid(self.gate(x)))), 0.5, self.training)
+        return self.squash(self.d(x))
+
+
+def test_only_hidden_calls_are_replaced(listed, plain):
+    model, by_hand = Functional(), Functional(F.elu, rate=0.0)
+    by_hand.load_state_dict(model.state_dict())
+    task = Task(model, listed, F.cross_entropy, steps=40, activation="elu", dropout=0)
+    run = actlab.train(task)
+    plain(by_hand, torch.optim.Adam(by_hand.parameters()), listed, 40)
+    for trained in (run.model(), copy.deepcopy(run.model())):
+        torch.testing.assert_close(trained(listed[0][0]), by_hand(listed[0][0]))
+    assert [layer.activation for layer in run.recording.setup.layers].count("elu") == 3
+    assert "use nn.ELU() in place of sigmoid: torch.sigmoid(self.b(x))" in task.edit().code
+    linear = actlab.train(task.replace(output="linear", steps=0)).model()
+    torch.testing.assert_close(
+        linear(listed[0][0]).sigmoid(), actlab.train(task.replace(steps=0)).model()(listed[0][0])
+    )
+
+
+def test_standardised_inputs_and_targets_stay_in_the_users_units(rows):
+    x = rows[0] * torch.logspace(-1, 3, 8) + 500
+    y = 9000 + 300 * rows[0][:, :1]
+    model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 1))
+    trained = actlab.train(Task(model, (x, y), F.mse_loss, lr=0.01, normalize=True)).model()
+    assert F.mse_loss(trained(x), y) < 0.01 * y.var()
+    seen = []
+    trained[0].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+    trained(x)
+    torch.testing.assert_close(seen[0], (x - x.mean(0)) / x.std(0), atol=0.01, rtol=0)
+
+
+def test_dropout_is_put_in_where_there_is_none(mlp, rows):
+    model = actlab.train(Task(mlp, rows, F.cross_entropy, steps=1, dropout=0.25)).model()
+    assert [own.p for own in model.modules() if isinstance(own, nn.Dropout)] == [0.25, 0.25]
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm, self.head = nn.Embedding(5, 8), nn.LSTM(8, 8), nn.Linear(8, 3)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.embed(tokens.T))[0][-1])
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"activation": "relu"}, "no hidden activation"),
+        ({"norm": "batch"}, "no plain linear layer"),
+        ({"normalize": True}, "not a tensor of real numbers"),
+        ({"unfreeze": True}, "trained already"),
+        ({"init": "lsuv"}, "only for the built-in MLP"),
+        ({"loss": "mse"}, "call for cross_entropy"),
+        ({"leak": 0.1}, "not Leaky ReLU"),
+    ],
+)
+def test_a_change_that_cannot_apply_says_why(changes, reason):
+    task = Task(Recurrent, (torch.randint(5, (64, 6)), torch.randint(3, (64,))), F.cross_entropy)
+    with pytest.raises(InputError, match=f"^{next(iter(changes))}: .*{reason}"):
+        actlab.train(task.replace(**changes))
+
+
+class Peeking(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.head = nn.Linear(8, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.head(self.fc(x.view(-1, self.fc.in_features)).relu())
+
+
+def test_a_norm_that_would_break_the_model_is_refused(rows):
+    with pytest.raises(InputError, match=r"norm: the model does not run .*in_features"):
+        actlab.train(Task(Peeking, rows, F.cross_entropy, norm="layer"))
