@@ -18,7 +18,7 @@ def shared_worker() -> Worker:
 
 shared_worker()  # before the other imports, so that torch loads while the page does
 
-from ui import browser, link, settings, show  # noqa: E402
+from ui import browser, link, networks, settings, show  # noqa: E402
 from ui.tab import Tab  # noqa: E402
 
 LOGO = resources.folder("assets") / "logo.svg"
@@ -48,5 +48,6 @@ pages = [
     for name, (title, icon) in PAGES.items()
 ]
 page = st.navigation(pages, position="top")
+networks.start(this_tab())
 link.read(this_tab(), page.url_path or "lab")
 page.run()

@@ -67,8 +67,6 @@ def read(tab: Tab, page: str) -> None:
     with tab.lock:
         if page == tab.page:
             return
-        if not tab.page and tab.worker.task_file and not (link and page in EXTRAS):
-            tab.use(networks.as_written(tab, tab.worker.task_file.name))
         tab.go_to(page)
         if not (link and page in EXTRAS):
             return

@@ -31,10 +31,19 @@ def as_written(tab: Tab, name: str) -> AnySettings:
         return BUILT_IN_TASKS.get(name) or Experiment()
     version = version_of(file)
     job = tab.follow("task", {"network": name, "version": version})
-    with st.spinner("Loading your task…"):
-        while job.live:
-            time.sleep(0.02)
-    return TaskSettings(**job.results or job.arguments)
+    while job.live:
+        time.sleep(0.02)
+    tab.written[version] = TaskSettings(**job.results or job.arguments)
+    return tab.written[version]
+
+
+def start(tab: Tab) -> None:
+    """A new tab opens on the user's task. The spinner can end the rerun, so it comes first."""
+    if file := tab.worker.task_file:
+        with st.empty():  # keeps everything below in its place
+            if not tab.page:
+                with st.spinner("Loading your task…"):
+                    tab.use(as_written(tab, file.name))
 
 
 def switch(tab: Tab, name: str) -> None:
@@ -53,4 +62,7 @@ def follow_edits(tab: Tab) -> None:
     if not (file and isinstance(own, TaskSettings) and own.network == file.name):
         return
     if own.version != version_of(file):
-        tab.use(as_written(tab, file.name).replace(**own.changes, seed=own.seed))
+        old = tab.written.get(own.version, TaskSettings(network=file.name))
+        made = {name: getattr(own, name) for name in own.offered if name != "events"}
+        made = {name: value for name, value in made.items() if value != getattr(old, name)}
+        tab.use(as_written(tab, file.name).replace(**made))

@@ -25,7 +25,6 @@ def take_changes(tab: Tab) -> str | None:
     """Bring the tab's experiment up to date with its controls. Returns why that is refused."""
     # Comparing, and not a callback, so that no rerun can miss a change.
     own_data.remember(tab)
-    networks.follow_edits(tab)
     shown = _on_controls(tab.experiment)
     held = {name: st.session_state.get(tab.key(f"set_{name}"), shown[name]) for name in shown}
     refused = tab.link_fault
@@ -41,6 +40,7 @@ def take_changes(tab: Tab) -> str | None:
                 tab.use(tab.experiment)
         except InputError as error:
             refused = f"Not applied. {error}"
+    networks.follow_edits(tab)
     if refused:
         show.problem(refused)
     else:

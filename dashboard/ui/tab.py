@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from actlab.errors import InputError
 from actlab.jobs.client import Job, Worker
 from actlab.settings.experiment import Experiment
-from actlab.settings.task import AnySettings
+from actlab.settings.task import AnySettings, TaskSettings
 
 T = TypeVar("T")
 
@@ -32,6 +32,7 @@ class Tab:
     sent: dict[str, tuple[AnySettings, AnySettings]] = field(default_factory=dict)
     readings: dict[str, dict[str, Any]] = field(default_factory=dict)  # by data set
     left: dict[str, AnySettings] = field(default_factory=dict)  # by network
+    written: dict[str, TaskSettings] = field(default_factory=dict)  # the user's task, by version
     edition: int = 0
     link_fault: str | None = None  # what was wrong with the link that it was opened with
     parts: dict[Any, Any] = field(default_factory=dict)
