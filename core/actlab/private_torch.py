@@ -1,5 +1,6 @@
 """Every use of PyTorch's private API. When a new release breaks something, look here first."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.data import DataLoader
 
 COMPILED = "_orig_mod"  # the name of the module inside `torch.compile`'s wrapper
 DYNAMO = "torch._dynamo"  # imported once anything has been compiled
@@ -83,6 +85,21 @@ def global_forward_hook(hook: Callable) -> Iterator[None]:
             modules._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
+class _Reporting:
+    """Calls a module. In a copy or a pickle it is None, whatever the module's `__getstate__`."""
+
+    def __init__(self, module: nn.Module, report: Callable[[tuple, dict], None]) -> None:
+        self.module, self.report = module, report
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            self.report(args, kwargs)
+        return self.module._call_impl(*args, **kwargs)
+
+    def __reduce__(self) -> tuple:
+        return type(None), ()
+
+
 @contextmanager
 def calls_reported(module: nn.Module, report: Callable[[tuple, dict], None]) -> Iterator[None]:
     """Report each call of one module, at a fraction of a hook's cost.
@@ -95,12 +112,7 @@ def calls_reported(module: nn.Module, report: Callable[[tuple, dict], None]) -> 
         yield
         return
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling():
-            report(args, kwargs)
-        return module._call_impl(*args, **kwargs)
-
-    module._compiled_call_impl = call
+    module._compiled_call_impl = call = _Reporting(module, report)
     try:
         yield
     finally:
@@ -114,6 +126,13 @@ def hooked_kwargs() -> dict[str, Any]:
     while frame and frame.f_globals is not vars(modules):
         frame = frame.f_back
     return frame.f_locals.get("kwargs", {}) if frame else {}
+
+
+def own_loader(loader: DataLoader) -> DataLoader:
+    """With persistent workers, a loader has one iterator, which another reader would reset."""
+    other = copy.copy(loader)
+    other._iterator = None
+    return other
 
 
 def default_store() -> "torch.distributed.Store":

@@ -100,6 +100,34 @@ def test_only_hidden_calls_are_replaced(listed, plain):
     )
 
 
+class InPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.act, self.head = nn.Linear(8, 8), nn.ReLU(True), nn.Linear(8, 3)
+
+    def forward(self, x):
+        hidden = self.fc(x)
+        self.act(hidden)
+        return self.head(hidden)
+
+
+def test_an_activation_whose_result_is_dropped_is_still_replaced(rows):
+    model = InPlace()
+    task = Task(model, rows, F.cross_entropy, steps=0, activation="tanh")
+    wanted = model.head(model.fc(rows[0]).tanh())
+    torch.testing.assert_close(actlab.train(task).model()(rows[0]), wanted)
+    assert "assign its result" in task.edit().code
+
+
+def test_pasted_lines_find_modules_whose_names_are_no_positions(mlp, rows):
+    inner = nn.Sequential(nn.Identity(), *mlp())[1:]
+    model = nn.Sequential()
+    model.add_module("in", inner)
+    task = Task(model, rows, F.cross_entropy, steps=0, activation="tanh", bias=1, dropout=0.1)
+    exec(task.edit().code, {"nn": nn, "model": model})
+    torch.testing.assert_close(model.eval()(rows[0]), actlab.train(task).model()(rows[0]))
+
+
 def test_standardised_inputs_and_targets_stay_in_the_users_units(rows):
     x = rows[0] * torch.logspace(-1, 3, 8) + 500
     y = 9000 + 300 * rows[0][:, :1]

@@ -73,6 +73,63 @@ def test_a_fault_of_the_loop_is_called_that(fault, mlp, listed):
     assert "the fault lies in your loop" in tables.conclusion([control])
 
 
+def test_a_pasted_rate_holds_against_a_schedule(mlp, listed):
+    def script(code=""):
+        model = mlp()
+        names = {"torch": torch, "nn": nn, "model": model}
+        names["optimizer"] = torch.optim.Adam(model.parameters(), 1000.0)
+        exec(code, names)
+        with actlab.watch(model) as run:
+            for step, (x, y) in enumerate(listed * 8):
+                names["optimizer"].param_groups[0]["lr"] = 3 * min(1, (step + 1) / 4)
+                names["optimizer"].zero_grad()
+                F.cross_entropy(model(x), y).backward()
+                names["optimizer"].step()
+        return run, accuracy(model)
+
+    run, sick = script()
+    assert run.task().rate == 3 and sick < 0.8
+    assert script(actlab.try_fixes(run)[0].code)[1] > 0.9
+
+
+def test_accumulated_batches_make_one_step_again(mlp, listed):
+    optimizer = torch.optim.SGD((model := mlp()).parameters(), 0.1)
+    with actlab.watch(model) as run:
+        for count, (x, y) in enumerate(listed * 2, start=1):
+            (F.cross_entropy(model(x), y) / 4).backward()
+            if count % 4 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+    torch.testing.assert_close(actlab.train(run.task()).model().state_dict(), model.state_dict())
+
+
+def test_a_model_with_two_optimizers_asks_for_a_task(mlp, listed):
+    model = mlp()
+    optimizers = [torch.optim.SGD(part.parameters(), 0.1) for part in (model[:3], model[3:])]
+    with actlab.watch(model) as run:
+        for x, y in listed:
+            model.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    with pytest.raises(InputError, match="several optimizers"):
+        run.task()
+
+
+class OwnState(nn.Sequential):
+    """As Lightning's modules do, it leaves nothing out of a copy."""
+
+    def __getstate__(self):
+        return dict(vars(self))
+
+
+def test_a_copy_of_a_watched_model_never_calls_the_original(mlp, rows):
+    with actlab.watch(model := OwnState(*mlp())):
+        other = copy.deepcopy(model)
+        other(rows[0]).sum().backward()
+    assert model[0].weight.grad is None and other[0].weight.grad is not None
+
+
 def test_removing_the_cause_beats_hiding_it(rows):
     """A lower rate keeps the sigmoid away from 0 and 1, and so hides the log of 0."""
     x, y = rows[0], (rows[0][:, :1] > 0).float()

@@ -1,8 +1,10 @@
 """No row that scores a trial is trained on, however the data comes."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 from actlab.tasks import batches, sampling
@@ -37,6 +39,39 @@ def test_held_out_rows_are_never_trained_on(rows, size, steps, form):
         assert 0.05 * distinct <= len(ids(held)) <= 0.21 * distinct
 
 
+def _padded(rows):
+    return pad_sequence([torch.full((1 + row % 7,), row + 1) for row in rows.tolist()], True)
+
+
+# A batch of some rows, and the rows that are in a batch.
+LAYOUTS = {
+    "class weights": (lambda rows: (rows[:, None] * 1.0, rows % 2, torch.ones(2)), lambda b: b[0]),
+    "sequence first": (lambda rows: (rows.expand(5, -1), rows % 2), lambda b: b[0][0]),
+    "a target at each time": (
+        lambda rows: (rows + 1000 * torch.arange(5)[:, None],) * 2, lambda b: b[0][0],
+    ),
+    "padded": (lambda rows: {"x": _padded(rows), "y": rows % 2}, lambda b: b["x"][:, 0]),
+    "flattened targets": (lambda rows: (rows[:, None], rows.repeat(3)), lambda b: b[0]),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_later_epoch_leaks_nothing_in_any_layout(name):
+    make, rows_of = LAYOUTS[name]
+    data = [make(rows) for _ in range(4) for rows in torch.randperm(400).split(8)]
+    trained, held = (
+        {row for batch in side for row in rows_of(batch).flatten().tolist()}
+        for side in sampling.sample(data, None, 300)
+    )
+    assert trained.isdisjoint(held) and len(held) >= 60 and len(trained) >= 300
+
+
+def test_oversampled_rows_stay_on_one_side():
+    y = torch.arange(100).repeat(6)
+    trained, held = sampling.sample(batches.Rows((y[:, None].float(), y)), None, 100)
+    assert ids(trained).isdisjoint(ids(held)) and len(ids(held)) == 20
+
+
 def test_sorted_data_has_every_class_on_both_sides():
     y = torch.arange(2000) // 500
     data = list(zip(torch.randn(2000, 3).split(20), y.split(20), strict=True))
@@ -47,7 +82,7 @@ def test_sorted_data_has_every_class_on_both_sides():
 def test_a_graph_is_not_cut_into_rows():
     graph = torch.randn(80, 4), torch.eye(80), torch.arange(80)
     trained, held = sampling.sample([graph], None, 100)
-    torch.testing.assert_close((trained, held), ([graph], [graph]))
+    torch.testing.assert_close((trained, held), ([graph], []))
 
 
 def test_a_sample_is_bounded(monkeypatch):

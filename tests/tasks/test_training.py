@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.optim.lr_scheduler import LinearLR
 from torch.utils.data import DataLoader, TensorDataset
 
 import actlab
@@ -70,6 +71,25 @@ def test_nothing_of_the_users_is_touched(mlp, rows):
     assert state() == before and not optimizer.state
     assert_same(model, start)
     assert [own.grad for own in model.parameters()] == [None] * 6
+
+
+class Tangled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.norm, self.head = nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)
+        self.frozen = nn.BatchNorm1d(8).eval()
+        self.body = lambda x: self.norm(self.fc(self.frozen(x))).relu()
+
+    def forward(self, x):
+        return self.head(self.body(x.div_(2)))
+
+
+def test_a_lambda_a_part_in_eval_mode_and_work_in_place_on_the_input(listed, plain):
+    model, data = Tangled(), copy.deepcopy(listed)
+    start = copy.deepcopy(model.state_dict())
+    run = actlab.train(Task(model, listed, F.cross_entropy, steps=16))
+    torch.testing.assert_close((model.state_dict(), listed), (start, data), rtol=0, atol=0)
+    assert_same(run.model(), plain(model, torch.optim.Adam(model.parameters()), data, 16))
 
 
 def test_frames_and_other_threads_do_not_change_the_result(mlp, rows):
@@ -144,7 +164,10 @@ def test_bad_arguments_are_refused_with_the_cause(mlp, rows, listed):
         "each batch is a pair": {"data": [(x, y, y)]},
         "not the model's": {"optimizer": torch.optim.SGD(mlp().parameters())},
         "one number": {"loss": nn.CrossEntropyLoss(reduction="none")},
-        "model that it is given": {"loss": None, "step": lambda _, batch: model(x).sum()},
+        "not part of the copy": {"loss": lambda *pair: F.cross_entropy(*pair) + model(x).sum()},
+        "a scheduler has changed": {
+            "optimizer": LinearLR(torch.optim.SGD(model.parameters())).optimizer
+        },
         "expected a torch.nn.Module": {"model": lambda: None},
         "depth: cannot be changed": {"depth": 3},
         "lr: should be greater": {"lr": -1},

@@ -264,7 +264,7 @@ def report(
     from actlab.run import load
 
     opened = load(run)
-    terminal.show_run(opened, advice=not opened.fixes)
+    terminal.show_run(opened, advice=not any(fix.works for fix in opened.fixes))
     terminal.show_fixes(opened)
     terminal.show_files(None, map(opened.export, export or ()))
     if (check and opened.verdict != "healthy") or (strict and opened.state != "healthy"):

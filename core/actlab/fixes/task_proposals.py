@@ -82,6 +82,7 @@ class TaskProposals:
         likeliest = self._usable([self._all_undone, *self._remedies, *likely])[: FIRST_ROUND - 3]
         factors = [0.1] * (rate > self._usual / 3) + [10] * (rate < self._usual * 3)
         general = [*self._rates(rate, *factors), self._start, ADAM, {"normalize": True}]
+        general[:0] = [{"unfreeze": True}] * bool(weight_edits.left_out(self._found))
         return self._usable([*likeliest, *general, *NORMS])[:FIRST_ROUND]
 
     def second_round(self, leaders: Sequence[Changes]) -> list[Changes]:
@@ -136,7 +137,7 @@ class TaskProposals:
             yield [{name: None}]
         if any(event.lr is not None for event in task.events):
             yield [proposals.steady_rate(like)]
-        if weight_edits.left_out(found):
+        if weight_edits.left_out(found) and (not found.pretrained or "broken_loop" in kinds):
             yield [{"unfreeze": True}]
         if self._unscaled(loosely=False):
             yield [{"normalize": True}]

@@ -27,6 +27,8 @@ KEPT = 3  # of them, which go on
 SEARCHING = 0.65  # of a time budget; the rest is for confirming
 NEAR_PERFECT = 0.97  # a score that no second change can add much to
 
+NOTHING_HELD_OUT = "No rows could be held out, so these scores are on the training data."
+
 S = TypeVar("S", Experiment, Task)
 Updates = Generator[None, None, None]  # whenever a training has finished
 
@@ -145,8 +147,9 @@ class TaskSearch(Search[Task]):
             yield from self._round(self._proposals.last_round())
             yield from self._confirm()
         yield from self._on_seeds([control], range(SEEDS))
-        if watched_fault and control.results:
-            control.note = self._difference(control)
+        notes = [self._difference(control)] if watched_fault and control.results else []
+        notes += [NOTHING_HELD_OUT] * self.subject.source.scores_training_data
+        control.note = " ".join(filter(None, notes))
 
     @property
     def _is_quick(self) -> bool:
@@ -225,15 +228,17 @@ class TaskSearch(Search[Task]):
         return bool(control.note)
 
     def _difference(self, control: Trial) -> str:
-        verdict = control.results[min(control.results)].verdict
-        if verdict not in SICK:
+        verdicts = [own.verdict for own in control.results.values() if own.verdict in SICK]
+        if not verdicts:
             return (
                 f"The failure did not come back in {self.subject.steps:,} steps of a plain loop, "
                 "so these results may not hold in yours."
             )
-        if self.run.verdict == "broken_loop" != verdict:
-            return f"Mend your loop too: without its fault, the verdict is still {STATES[verdict]}."
-        return ""
+        if self.run.verdict in verdicts:
+            return ""
+        if self.run.verdict == "broken_loop":
+            return f"Mend your loop too. Without its fault, the verdict is {STATES[verdicts[0]]}."
+        return f"In a plain loop it fails in another way ({STATES[verdicts[0]]})."
 
 
 def _results(members: list[Any]) -> list[Result | InputError]:

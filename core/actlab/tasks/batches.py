@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSam
 
 from actlab.capture.tensors import map_nested, tensors_in
 from actlab.errors import InputError
+from actlab.private_torch import own_loader
 
 BATCH_SIZE = 64  # of tensors that are given whole
 SKIMMED = 256  # batches of a loader that does not shuffle, from which a few are picked
@@ -61,6 +62,8 @@ def checked(name: str, data: Any, *, paired: bool) -> Data:
         )
     if isinstance(data, Rows | list | tuple) and not len(data):
         raise InputError(f"{name}: is empty")
+    if isinstance(data, DataLoader) and data.persistent_workers:
+        data = own_loader(data)
     return list(data) if isinstance(data, list | tuple) else data
 
 

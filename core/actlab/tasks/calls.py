@@ -1,5 +1,6 @@
 """Tells the function calls in a model's `forward` apart by where they stand, and replaces some."""
 
+import dis
 import inspect
 import linecache
 from collections.abc import Callable, Mapping
@@ -27,6 +28,7 @@ class CallSite(NamedTuple):
     file: str
     line: int
     columns: tuple[int, int]
+    dropped: bool  # whether its result is thrown away, as it can be of work in place
 
     @property
     def place(self) -> str:
@@ -53,9 +55,11 @@ def site_of(name: str) -> CallSite:
 
 
 @lru_cache(maxsize=1024)
-def _position(code: CodeType, offset: int) -> tuple[int, tuple[int, int]]:
-    line, last, start, end = next(islice(code.co_positions(), offset // 2, None))
-    return line or 0, (start or 0, (end or 0) if last == line else 1000)
+def _position(code: CodeType, offset: int) -> tuple[int, tuple[int, int], bool]:
+    line, last, start, end = place = next(islice(code.co_positions(), offset // 2, None))
+    steps = dis.get_instructions(code)
+    dropped = any(own.opname == "POP_TOP" and own.positions == place for own in steps)
+    return line or 0, (start or 0, (end or 0) if last == line else 1000), dropped
 
 
 class Replacing(TorchFunctionMode):

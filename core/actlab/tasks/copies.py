@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
+from types import CellType, FunctionType
 from typing import Any, Self
 
 import torch
@@ -21,19 +22,46 @@ SHUFFLED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention, n
 def model_copy(model: nn.Module, device: torch.device | None = None) -> nn.Module:
     """On `device`, without ever being whole on another."""
     memo: dict[int, Any] = {}
+    own = {*map(id, model.modules()), *map(id, model.parameters())}
+    closures: list[CellType] = []
     for module in model.modules():
         for value in vars(module).values():
             if isinstance(value, SHARED):
                 memo[id(value)] = value
+            elif isinstance(value, FunctionType) and value.__closure__ and id(value) not in memo:
+                memo[id(value)] = _rebound(value, own, closures)
         for tensor in tensors_in(list(vars(module).values())):
             if id(tensor) not in memo and not nn.parameter.is_lazy(tensor):
                 memo[id(tensor)] = _tensor_copy(tensor, device)
     try:
-        return copy.deepcopy(model, memo)
+        made = copy.deepcopy(model, memo)
     except Exception as error:
         raise InputError(
             f"model: it cannot be copied ({error}); give a Task a function that builds it"
         ) from None
+    for cell in closures:
+        cell.cell_contents = memo[id(cell.cell_contents)]
+    return made
+
+
+def _rebound(function: FunctionType, own: set[int], cells: list[CellType]) -> FunctionType:
+    """`deepcopy` would leave a lambda such as `lambda x: self.fc(x)` calling the original. This one
+    has new `cells` for the objects whose ids are in `own`."""
+    closure = list(function.__closure__ or ())
+    for place, cell in enumerate(closure):
+        if cell != CellType() and id(cell.cell_contents) in own:
+            closure[place] = CellType(cell.cell_contents)
+            cells.append(closure[place])
+    made = FunctionType(
+        function.__code__, function.__globals__, None, function.__defaults__, tuple(closure)
+    )
+    made.__kwdefaults__ = function.__kwdefaults__
+    return made
+
+
+def for_training(model: nn.Module) -> nn.Module:
+    """A part that was put in eval mode on purpose, as a frozen backbone is, stays there."""
+    return model if model.training else model.train()
 
 
 def _tensor_copy(tensor: Tensor, device: torch.device | None) -> Tensor:
@@ -67,7 +95,7 @@ class OptimizerCopy:
 
     @classmethod
     def of(cls, optimizer: Optimizer, model: nn.Module | None) -> Self:
-        """Without a model, it is for whichever is built. A scheduler's peak stands for its rate."""
+        """Without a model, it is for whichever is built."""
         places = {id(own): place for place, own in enumerate(model.parameters() if model else ())}
         if model is None and len(optimizer.param_groups) > 1:
             raise InputError(
@@ -82,8 +110,7 @@ class OptimizerCopy:
                     "it trains into one module"
                 )
             settings = {name: group[name] for name in optimizer.defaults if name in group}
-            if peak := group.get("max_lr") or group.get("initial_lr") or group.get("lr"):
-                settings["lr"] = float(peak)
+            settings |= {"lr": float(group["lr"])} if group.get("lr") is not None else {}
             held = None if model is None else [places[id(own)] for own in group["params"]]
             groups.append((held, copy.deepcopy(settings)))
         accepted = inspect.signature(type(optimizer)).parameters

@@ -91,10 +91,10 @@ def normalize(task: TaskSettings, found: Survey) -> Edit:
         path, (mean, std) = found.entry[0], moments(x, 1 if channels else -1)
         hook = partial(_standardised, mean, std)
         lines = [
-            _literal("mean", mean),
-            _literal("std", std),
-            f"{expression(path)}.register_forward_pre_hook(",
-            "    lambda _, args: ((args[0] - mean.to(args[0])) / std.to(args[0]), *args[1:])",
+            _literal("x_mean", mean),
+            _literal("x_std", std),
+            f"{expression(found.model, path)}.register_forward_pre_hook(",
+            "    lambda _, x, m=x_mean, s=x_std: ((x[0] - m.to(x[0])) / s.to(x[0]), *x[1:])",
             ")",
         ]
         edits.append(
@@ -108,7 +108,7 @@ def normalize(task: TaskSettings, found: Survey) -> Edit:
         lines = [
             _literal("y_mean", y_mean),
             _literal("y_std", y_std),
-            "model.register_forward_hook(lambda _, args, y: y * y_std.to(y) + y_mean.to(y))",
+            "model.register_forward_hook(lambda _, x, y, m=y_mean, s=y_std: y * s.to(y) + m.to(y))",
         ]
         rescale = partial(_rescaled, y_mean, y_std)
         edits.append(

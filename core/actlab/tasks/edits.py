@@ -1,5 +1,6 @@
 """A change to a task has two forms, which stand side by side: one is applied, one is pasted."""
 
+import keyword
 import textwrap
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from torch import nn
 
 from actlab.errors import InputError
 from actlab.tasks.source import Parts
+
+LISTS = (nn.Sequential, nn.ModuleList, nn.ParameterList)
 
 
 class Edit(NamedTuple):
@@ -28,20 +31,36 @@ def refuse(setting: str, reason: str) -> InputError:
     return InputError(f"{setting}: {reason}")
 
 
-def expression(path: str) -> str:
-    """Such as `model.features[3]` for "features.3"."""
-    text = "model"
+def expression(model: nn.Module, path: str) -> str:
+    """Such as `model.features[3]` for "features.3". A name is not always a position."""
+    text, owner = "model", model
     for part in filter(None, path.split(".")):
-        key = int(part) if part.isdecimal() else part
-        text += f".{part}" if part.isidentifier() else f"[{key!r}]"
+        if part.isidentifier() and not keyword.iskeyword(part):
+            text += f".{part}"
+        elif isinstance(owner, LISTS) and part.isdecimal() and _is_at(owner, part):
+            text += f"[{part}]"
+        else:
+            text = f"getattr({text}, {part!r})"
+        owner = getattr(owner, part)
     return text
 
 
-def for_each(variable: str, paths: Iterable[str], *body: str) -> str:
+def _is_at(owner: nn.Sequential | nn.ModuleList | nn.ParameterList, name: str) -> bool:
+    return int(name) < len(owner) and owner[int(name)] is getattr(owner, name)
+
+
+def assignment(model: nn.Module, path: str, value: str) -> str:
+    target = expression(model, path)
+    return f"s{target[1:-1]}, {value})" if target.endswith(")") else f"{target} = {value}"
+
+
+def for_each(model: nn.Module, variable: str, paths: Iterable[str], *body: str) -> str:
     """A loop over some of the model's modules or parameters, or nothing if there is none."""
-    listed = ", ".join(map(expression, paths))
+    listed = ", ".join(expression(model, path) for path in paths)
     if len(listed) > 72:
-        listed = f"\n{textwrap.indent(textwrap.fill(listed, 84), '    ')},\n"
+        listed = (
+            f"\n{textwrap.indent(textwrap.fill(listed, 84, break_long_words=False), '    ')},\n"
+        )
     lines = [f"for {variable} in [{listed}]:", *(f"    {line}" for line in body)]
     return "\n".join(lines) if listed else ""
 

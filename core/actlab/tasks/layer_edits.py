@@ -11,7 +11,16 @@ from actlab.engine.modules import Step, Typed, activation_module
 from actlab.private_torch import Dropout
 from actlab.settings.task import TaskSettings
 from actlab.tasks.calls import replace_call
-from actlab.tasks.edits import Edit, aliases, assign, expression, for_each, joined, refuse
+from actlab.tasks.edits import (
+    Edit,
+    aliases,
+    assign,
+    assignment,
+    expression,
+    for_each,
+    joined,
+    refuse,
+)
 from actlab.tasks.source import Parts
 from actlab.tasks.survey import Survey, Use
 from actlab.tasks.weight_edits import ADD_TO_OPTIMIZER, add_to_optimizer, owner
@@ -39,11 +48,13 @@ def _replaced(found: Survey, uses: Iterable[Use], make: Callable[[], nn.Module],
             if use.call:
                 replace_call(parts.model.get_submodule(use.path), use.call, make().forward)
 
-    lines = [f"{expression(path)} = {code}" for path in paths]
-    lines.append(for_each("layer", fused, "layer.activation_relu_or_gelu = 0"))
+    lines = [assignment(found.model, path, code) for path in paths]
+    lines.append(for_each(found.model, "layer", fused, "layer.activation_relu_or_gelu = 0"))
     calls = dict.fromkeys(use.call for use in uses if use.call)
     instead = "leave out {}" if code == "nn.Identity()" else f"use {code} in place of {{}}"
-    lines += [f"# In {call.place}, {instead.format(call.function)}: {call.text}" for call in calls]
+    for call in calls:
+        kept = ", and assign its result" * call.dropped
+        lines.append(f"# In {call.place}, {instead.format(call.function)}{kept}: {call.text}")
     return Edit(apply, "\n".join(filter(None, lines)))
 
 
@@ -90,7 +101,7 @@ def _squashed(name: str, module: nn.Module, args: tuple, y: Tensor) -> Tensor:
 
 def dropout_rates(found: Survey) -> dict[str, float]:
     """By the path of the attribute that holds each."""
-    named = list(found.model.named_modules())
+    named = [(path, own) for path, own in found.model.named_modules() if own.training]
     rates = {f"{path}.p": own.p for path, own in named if isinstance(own, Dropout)}
     inner = nn.MultiheadAttention, nn.RNNBase
     return rates | {f"{path}.dropout": m.dropout for path, m in named if isinstance(m, inner)}
@@ -111,7 +122,7 @@ def dropout(task: TaskSettings, found: Survey) -> Edit:
                 replace_call(module, call, partial(_dropped, module, call.function, rate))
 
     if held or calls or not rate:
-        lines = [f"{expression(path)} = {rate:g}" for path in held]
+        lines = [assignment(found.model, path, f"{rate:g}") for path in held]
         sites = dict.fromkeys(use.call for use in calls if use.call)
         lines += [f"# In {call.place}, make the rate {rate:g}: {call.text}" for call in sites]
         return Edit(apply, "\n".join(lines))
@@ -124,8 +135,10 @@ def dropout(task: TaskSettings, found: Survey) -> Edit:
             layer = parts.model.get_submodule(path)
             assign(parts.model, path, nn.Sequential(nn.Dropout(rate), layer))
 
-    line = "{0} = nn.Sequential(nn.Dropout({1:g}), {0})"
-    return Edit(insert, "\n".join(line.format(expression(path), rate) for path in readers))
+    wrapped = {
+        p: f"nn.Sequential(nn.Dropout({rate:g}), {expression(found.model, p)})" for p in readers
+    }
+    return Edit(insert, "\n".join(assignment(found.model, *own) for own in wrapped.items()))
 
 
 def _dropped(module: nn.Module, function: str, rate: float, x: Tensor) -> Tensor:
@@ -173,7 +186,10 @@ def norm(task: TaskSettings, found: Survey) -> Edit:
 
     lines = []
     for path, (kind, sizes) in norms.items():
-        own, made = expression(path), f"nn.{kind.__name__}({', '.join(map(str, sizes))})"
-        lines.append(f"{own} = nn.Sequential({own}, {made}.to(next({own}.parameters())))")
-    added = ADD_TO_OPTIMIZER.format("norm.parameters()")
-    return Edit(apply, "\n".join([*lines, for_each("norm", (f"{p}.1" for p in norms), added)]))
+        own = expression(found.model, path)
+        lines += [
+            f"norm = nn.{kind.__name__}({', '.join(map(str, sizes))}).to(next({own}.parameters()))",
+            assignment(found.model, path, f"nn.Sequential({own}, norm)"),
+            ADD_TO_OPTIMIZER.format("norm.parameters()"),
+        ]
+    return Edit(apply, "\n".join(lines))

@@ -64,7 +64,7 @@ def lr(task: TaskSettings, found: Survey) -> Edit:
     line = f"*= {task.rate / max(written):g}" if len({*written}) > 1 else f"= {task.rate:g}"
     return Edit(
         lambda parts: set_rate(parts.optimizer, task.rate, rates(parts.optimizer)),
-        f'{EACH_GROUP}  # before any scheduler is made\n    group["lr"] {line}',
+        "" if found.scheduled else f'{EACH_GROUP}\n    group["lr"] {line}',
     )
 
 
@@ -88,7 +88,28 @@ def warmup(task: TaskSettings, found: Survey) -> Edit:
         f"    optimizer, lambda step: min(1, (step + 1) / {task.warmup})\n)\n"
         "optimizer.register_step_post_hook(lambda *_: warmup.step())"
     )
-    return Edit(code=code * bool(task.warmup))
+    return Edit(code=code * bool(task.warmup and not found.scheduled))
+
+
+def held(task: TaskSettings, found: Survey) -> Edit:
+    """Where the user's loop sets the rate, only a hook can keep it at what was tried."""
+    if not (found.scheduled and task.changes.keys() & {"lr", "optimizer", "warmup"}):
+        return Edit()
+    written = [1.0] if task.optimizer else rates(found.optimizer)
+    wanted = [float(f"{task.rate * own / max(written):g}") for own in written]
+    share = f" * min(1, len(steps) / {task.warmup})" * bool(task.warmup)
+    lines = [
+        "# This overrules your schedule, as the trials had none. Or make that peak at "
+        f"{task.rate:g}.",
+        f"def hold_rate(optimizer, *_{', steps=[]' * bool(share)}):",
+        *["    steps.append(1)"] * bool(share),
+        f"    {EACH_GROUP}"
+        if len({*wanted}) == 1
+        else f"    for group, rate in zip(optimizer.param_groups, {wanted}):",
+        f'        group["lr"] = {wanted[0] if len({*wanted}) == 1 else "rate"}{share}',
+        "optimizer.register_step_pre_hook(hold_rate)",
+    ]
+    return Edit(code="\n".join(lines))
 
 
 def clip(task: TaskSettings, found: Survey) -> Edit:

@@ -1,95 +1,102 @@
-"""The data of a study: a bounded sample in memory, with rows that no trial trains on."""
+"""The data of a study: a bounded sample in memory, with examples that no trial trains on."""
 
 from itertools import islice
-from typing import Any
 
 import torch
-from torch import Tensor
 
-from actlab.capture.tensors import map_nested, tensors_in
 from actlab.tasks import batches
 from actlab.tasks.batches import BATCH_SIZE, Batch, Data, Rows
+from actlab.tasks.rows import Axes, examples_in, picked
 
 SAMPLE_BYTES = 256 << 20
-HELD_OUT = 5  # one row in so many
+HELD_OUT = 5  # one example in so many
 HELD_ROWS = 2048
 LEAST_ROWS = 50  # distinct ones; fewer are a truth table, of which none can be spared
+REPEATED = 0.1  # of a batch's examples; with more, a second epoch has begun
 
 
 def sample(data: Data, val_data: Data | None, steps: int) -> tuple[Data, list[Batch]]:
-    """What to train on, and what to score. They are the same if nothing can be held out."""
+    """What to train on, and what to score. The second is empty if nothing can be held out."""
     held = None if val_data is None else batches.some(val_data, HELD_ROWS)
     if isinstance(data, Rows):
         order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0), device="cpu")
-        if held is None and len(data) >= LEAST_ROWS:
-            count = min(len(data) // HELD_OUT, HELD_ROWS)
-            held, order = batches.some(Rows(data.take(order[:count])), count), order[count:]
         row = max(batches.size_of(data.take(order[:1])), 1)
-        most = min(SAMPLE_BYTES // row, max(2 * steps * BATCH_SIZE, 8 * HELD_ROWS))
-        data = Rows(data.take(order[: max(most, 1)].sort().values))
-    else:
-        count = max(steps + steps // (HELD_OUT - 1), 4 * HELD_OUT)
-        count = min(count, len(data)) if isinstance(data, list) else count
-        kept, left = [], SAMPLE_BYTES
-        for batch in islice(batches.stream(data, 0), count):
-            kept.append(batches.copied(batch))
-            if (left := left - batches.size_of(batch)) <= 0:
-                break
-        data, held = (kept, held) if held else _hold_out(kept)
-    return data, held or batches.some(data, HELD_ROWS)
+        most = max(min(SAMPLE_BYTES // row, max(2 * steps * BATCH_SIZE, 8 * HELD_ROWS)), 1)
+        if held:
+            return Rows(data.take(order[:most].sort().values)), held
+        return _hold_out_rows(Rows(data.take(order[:most])))
+    count = max(steps + steps // (HELD_OUT - 1), 4 * HELD_OUT)
+    count = min(count, len(data)) if isinstance(data, list) else count
+    kept, left = [], SAMPLE_BYTES
+    for batch in islice(batches.stream(data, 0), count):
+        kept.append(batches.copied(batch))
+        if (left := left - batches.size_of(batch)) <= 0:
+            break
+    return (kept, held) if held else _hold_out_batches(kept)
 
 
-def _hold_out(sampled: list[Batch]) -> tuple[list[Batch], list[Batch]]:
-    """Whole batches, as only the user's code knows their layout. A held row that comes round again
-    in a later epoch is overwritten with another, so that each batch keeps its shape."""
-    keys = [_keys(batch) for batch in sampled]
-    distinct = dict.fromkeys(key for own in keys for key in own)
-    by_row = all(_has_rows(batch) for batch in sampled)
-    if len(distinct) < (LEAST_ROWS if by_row else HELD_OUT):
+def _every_fifth(keys: list[int]) -> set[int]:
+    distinct = list(dict.fromkeys(keys))
+    return set(distinct[HELD_OUT - 1 :: HELD_OUT][:HELD_ROWS] * (len(distinct) >= LEAST_ROWS))
+
+
+def _hold_out_rows(data: Rows) -> tuple[Rows, list[Batch]]:
+    keys = examples_in([data.tensors], axes=1).keys[0]
+    held = _every_fifth(keys)
+    out = torch.tensor([key in held for key in keys], device="cpu")
+    trained, scored = (Rows(data.take(own.nonzero().flatten())) for own in (~out, out))
+    return trained, batches.some(scored, HELD_ROWS) if held else []
+
+
+def _hold_out_batches(sampled: list[Batch]) -> tuple[list[Batch], list[Batch]]:
+    """A held example that comes round again in a later epoch is overwritten with another, so that
+    each batch keeps its shape. Where it cannot be, only the first epoch is used."""
+    keys, axes = examples_in(sampled)
+    distinct = {key for own in keys for key in own}
+    share = min(len(distinct) // HELD_OUT, HELD_ROWS)
+    if axes is None:
+        first = sampled[: _first_epoch(keys)]
+        out = _spread(len(first))[: min(len(first) // HELD_OUT, HELD_ROWS // len(keys[0]) + 1)]
+        trained = [own for index, own in enumerate(first) if index not in out]
+        return trained if out else sampled, [first[index] for index in out]
+    held, chosen = set[int](), list[int]()
+    if len(distinct) < LEAST_ROWS:
         return sampled, []
-    share = len(distinct) // HELD_OUT
-    wanted = min(share, HELD_ROWS if by_row else -(-HELD_ROWS // batches.examples(sampled[0])))
-    held, chosen = set[int](), list[Batch]()
     if max(map(len, keys)) > share:  # a few large batches
-        held = set(list(distinct)[::HELD_OUT][:wanted])
-        pairs = list(zip(sampled, keys, strict=True))[:HELD_OUT]
-        chosen = [_only(batch, [key in held for key in own]) for batch, own in pairs]
+        chosen = list(range(min(len(keys), HELD_OUT)))
+        held = _every_fifth([key for own in keys for key in own])
     else:
-        # In steps of the golden ratio, which reach every part of sorted data and follow no cycle.
-        for index in sorted(range(len(keys)), key=lambda index: index * 0.618034 % 1):
-            if len(fresh := {*keys[index]} - held) and len(held) + len(fresh) <= max(wanted, 1):
+        for index in _spread(len(keys)):
+            if (fresh := {*keys[index]} - held) and len(held) + len(fresh) <= share:
                 held |= fresh
-                chosen.append(sampled[index])
-    left = (
-        _only(batch, [key not in held for key in own])
-        for batch, own in zip(sampled, keys, strict=True)
-    )
-    return [own for own in left if own is not None], [own for own in chosen if own is not None]
+                chosen.append(index)
+
+    def side(indices: list[int], *, out: bool) -> list[Batch]:
+        wanted = ((i, [(key in held) == out for key in keys[i]]) for i in indices)
+        return [_only(sampled[i], axes[i], flags) for i, flags in wanted if any(flags)]
+
+    return side(list(range(len(keys))), out=False), side(chosen, out=True)
 
 
-def _has_rows(batch: Batch) -> bool:
-    """Whether all its tensors have one row an example, unlike a graph's edges."""
-    size, tensors = batches.examples(batch), tensors_in(batch)
-    square = any(own.shape == (size, size) for own in tensors[1:] if own.shape != tensors[0].shape)
-    reached: list[Any] = []
-    map_nested(batch, Tensor, reached.append)
-    dense = all(own.layout == torch.strided and own.shape[:1] == (size,) for own in tensors)
-    return 0 < len(tensors) == len(reached) and dense and not square
+def _spread(count: int) -> list[int]:
+    """In steps of the golden ratio, which reach every part of sorted data and follow no cycle."""
+    return sorted(range(count), key=lambda index: index * 0.618034 % 1)
 
 
-def _keys(batch: Batch) -> list[int]:
-    """A hash of each row or, without rows, one of the whole batch."""
-    if not (tensors := [own for own in tensors_in(batch) if own.layout == torch.strided]):
-        return [id(batch)]
-    rows = batches.examples(batch) if _has_rows(batch) else 1
-    flat = (own.detach().cpu().flatten().contiguous().view(torch.uint8) for own in tensors)
-    table = torch.cat([own.view(rows, len(own) // rows) for own in flat], dim=1).numpy()
-    return [hash(row.tobytes()) for row in table]
+def _first_epoch(keys: list[list[int]]) -> int:
+    """How many batches it has. Inputs that repeat within the first batch say nothing of that."""
+    seen, telling = set[int](), len({*keys[0]}) > (1 - REPEATED) * len(keys[0])
+    for index, own in enumerate(keys):
+        marks = own if telling else [hash(tuple(own))]
+        if sum(key in seen for key in marks) > REPEATED * len(marks):
+            return index
+        seen.update(marks)
+    return len(keys)
 
 
-def _only(batch: Batch, wanted: list[bool]) -> Batch | None:
-    """With the wanted rows repeated in place of the others."""
-    if all(wanted) or not any(wanted):
-        return batch if wanted[0] else None
+def _only(batch: Batch, axes: Axes, wanted: list[bool]) -> Batch:
+    """With the wanted examples repeated in place of the others."""
+    if all(wanted):
+        return batch
     rows = torch.tensor(wanted, device="cpu").nonzero().flatten()
-    return Rows(batch).take(rows.repeat(len(wanted) // len(rows) + 1)[: len(wanted)])
+    return picked(batch, axes, rows.repeat(len(wanted) // len(rows) + 1)[: len(wanted)])

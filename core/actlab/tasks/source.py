@@ -63,6 +63,9 @@ class Source:
     val_data: Data | None = None
     score: Callable[[Any, Any], Any] | None = None
     is_sample: bool = False
+    scores_training_data: bool = False  # if nothing could be held out of a sample
+    scheduled: bool = False  # whether the watched loop changed its rate as it went
+    accumulated: int = 1  # batches in a step
     token: str = field(default_factory=lambda: secrets.token_hex(8))
 
     def __post_init__(self) -> None:
@@ -88,13 +91,13 @@ class Source:
             if seed and not looks_trained(model):
                 copies.reshuffle(model)
         else:
-            model = copies.model_copy(ModuleIndex(self.model()).model, device)
+            model = copies.for_training(copies.model_copy(ModuleIndex(self.model()).model, device))
         if any(map(nn.parameter.is_lazy, model.parameters())):
             self.step(model, batches.moved(self.probes()[0], device or self.place))
         optimizer = self.optimizer(list(model.parameters()))
         if not isinstance(optimizer, Optimizer):
             raise InputError(f"optimizer: it made a {type(optimizer).__name__}, not an optimizer")
-        return Parts(model.train(), optimizer, self.step)
+        return Parts(model, optimizer, self.step)
 
     def probes(self, size: int | None = None) -> list[Batch]:
         """The training batches that frames are taken on."""
@@ -109,9 +112,12 @@ class Source:
 
         def take() -> "Source":
             with self.random().active(), errors_located():
-                data, held = sampling.sample(self.data, self.val_data, steps)
-            token = f"{self.token}-{steps}"
-            return replace(self, data=data, val_data=held, is_sample=True, token=token)
+                data, held = sampling.sample(self.data, self.val_data, steps * self.accumulated)
+                scored = held or batches.some(data, sampling.HELD_ROWS)
+            return replace(
+                self, data=data, val_data=scored, is_sample=True, scores_training_data=not held,
+                token=f"{self.token}-{steps}",
+            )  # fmt: skip
 
         return self if self.is_sample else self.once(("sample", steps), take)
 

@@ -16,7 +16,7 @@ from actlab.capture.provenance import DROPOUTS
 from actlab.capture.sites import AMBIGUOUS, FUNCTIONS, Site, is_plain
 from actlab.capture.tensors import tensors_in
 from actlab.errors import InputError
-from actlab.private_torch import Dropout, untraced
+from actlab.private_torch import Dropout, untraced, version
 from actlab.recording import Wiring
 from actlab.tasks import batches
 from actlab.tasks.calls import CallSite, name_of, site_of
@@ -55,6 +55,8 @@ class Survey:
     pretrained: bool
     probes: list[batches.Batch]
     paired: bool
+    scheduled: bool
+    overwrites: bool = False  # whether a step changes its batch
     hidden: dict[Site, Wiring] = field(default_factory=dict)  # without gates
     activations: list[Use] = field(default_factory=list)
     squashes: list[Use] = field(default_factory=list)  # of the output
@@ -73,6 +75,7 @@ class CallLog(TorchFunctionMode):
     def __init__(self, found: Survey, tracer: Tracer[ForwardPass]) -> None:
         self.seen: list[Seen] = []
         self._found, self._tracer, self._stack = found, tracer, list[str]()
+        self._own = {*map(id, found.model.parameters())}
         found.ranks = defaultdict(list)
 
     def enter(self, module: nn.Module, args: tuple) -> None:
@@ -88,6 +91,13 @@ class CallLog(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(func), kwargs or {}
+        for own in tensors_in((args, kwargs)) if torch.is_grad_enabled() else ():
+            if isinstance(own, nn.Parameter) and own.requires_grad and id(own) not in self._own:
+                raise InputError(
+                    f"{site_of(name).place} uses a parameter that is not part of the copy being "
+                    "trained. Reach parameters through the model that `step` is given, and run "
+                    "any other network under torch.no_grad()"
+                )
         if name in NOTED and self._stack and self._tracer.passes:
             origin = self._tracer.passes[-1].provenance.get(tensors_in((args, kwargs))[0])
             weight, order = (origin.weight, origin.order) if origin else ("", 0)
@@ -106,10 +116,13 @@ def survey(source: Source) -> Survey:
 
 def _survey(source: Source) -> Survey:
     batch = batches.moved(batches.copied(source.probes()[0]), source.place)
+    versions = [*map(version, tensors_in(batch))]
     with source.random().active(), errors_located():
         parts = source.parts()
         trained = looks_trained(parts.model)
-        found = Survey(parts.model, parts.optimizer, trained, source.probes(), source.paired)
+        found = Survey(
+            parts.model, parts.optimizer, trained, source.probes(), source.paired, source.scheduled
+        )
         tracer = Tracer[ForwardPass](ModuleIndex(parts.model, exact=False))
         log = CallLog(found, tracer)
         for module in parts.model.modules():
@@ -122,6 +135,7 @@ def _survey(source: Source) -> Survey:
                 loss = parts.step(parts.model, batch)
         finally:
             tracer.close()
+    found.overwrites = versions != [*map(version, tensors_in(batch))]
     _check(loss, seen=bool(tracer.passes))
     for done in tracer.passes:
         layers = (site for site in done.layers if site not in done.gates and not site.label)
@@ -157,11 +171,12 @@ def _place(found: Survey, calls: list[Seen], last: ForwardPass) -> None:
     for own, role in roles.items():
         by_module[own.path].add(role)
         by_call[own.path, own.call].add(role)
+    in_place = {own.path for own in calls if own.call.dropped}
     uses: dict[str, dict[Use, float]] = defaultdict(dict)
     for own, role in roles.items():
         module = found.model.get_submodule(own.path)
         if len(by_call[own.path, own.call]) == 1 and not isinstance(module, Dropout):
-            alone = len(by_module[own.path]) == 1
+            alone = len(by_module[own.path]) == 1 and own.path not in in_place
             uses[role][_use(module, own, alone=alone)] = own.rate
     # A module of the user's own that is one activation is replaced whole.
     whole = [site.module for site in found.hidden if site.dedicated]

@@ -16,7 +16,7 @@ from actlab.errors import InputError
 from actlab.settings.labels import NETWORKS
 from actlab.settings.task import STEPS, TaskSettings
 from actlab.tasks import batches, data_edits, layer_edits, optimizer_edits, weight_edits
-from actlab.tasks.copies import OptimizerCopy, model_copy
+from actlab.tasks.copies import OptimizerCopy, for_training, model_copy
 from actlab.tasks.edits import Edit, joined, refuse
 from actlab.tasks.isolation import errors_located
 from actlab.tasks.source import Parts, Source, Step, Supervised
@@ -81,12 +81,20 @@ class Task(TaskSettings):
         own = None if builds else ModuleIndex(cast(nn.Module, model)).model
         optimizer = getattr(optimizer, "optimizer", optimizer)  # inside a framework's wrapper
         if isinstance(optimizer, Optimizer):
+            groups = optimizer.param_groups
+            if "lr" not in changes and any(
+                g.get("initial_lr", g.get("lr")) != g.get("lr") for g in groups
+            ):
+                raise InputError(
+                    "optimizer: a scheduler has changed its rate, and a Task trains at a constant "
+                    "one. Say which with lr="
+                )
             optimizer = OptimizerCopy.of(optimizer, own)
         elif not callable(optimizer):
             raise InputError("optimizer: expected one of torch.optim, or a function that makes one")
         paired = step is None
         source = Source(
-            model if own is None else model_copy(own, torch.device("cpu")),
+            model if own is None else for_training(model_copy(own, torch.device("cpu"))),
             batches.checked("data", data, paired=paired),
             Supervised(given) if paired else given,
             optimizer,
@@ -117,10 +125,13 @@ class Task(TaskSettings):
         """On a bounded sample of its data, part of which is held out unless it has `val_data`."""
         return self.of(self.source.sample(self.steps), self)
 
-    def edit(self, names: Iterable[str] = EDITS) -> Edit:
-        """Its changes, or those with these names. One that cannot apply is refused."""
-        wanted = [name for name in EDITS if name in self.changes and name in {*names}]
-        return joined(EDITS[name](self, survey(self.source)) for name in wanted)
+    def edit(self) -> Edit:
+        """All its changes. One that cannot apply is refused."""
+        wanted = [name for name in EDITS if name in self.changes]
+        found = survey(self.source)
+        return joined(
+            [*(EDITS[name](self, found) for name in wanted), optimizer_edits.held(self, found)]
+        )
 
     def parts(self) -> Parts:
         """A fresh copy with the changes made. The caller makes its random numbers active."""

@@ -11,6 +11,7 @@ from actlab.tasks.source import Parts
 from actlab.tasks.survey import Survey
 
 BIAS = re.compile(r"(.*\.)?(\w*bias\w*|b_?\w?\d*|b_\w+)")  # a parameter's name
+REPARAMETRISED = r"(parametrizations\.)?weight(\.original\d?|_[gv]|_orig)$"
 TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
@@ -42,6 +43,7 @@ def hidden_biases(found: Survey) -> list[str]:
     """The last before each hidden activation: a norm's, or else the layer's."""
     named = dict(found.model.named_parameters())
     feeds = (own.norm or own.fed_by[0] for own in found.hidden.values())
+    feeds = (re.sub(REPARAMETRISED, "weight", name) for name in feeds)
     guesses = (re.sub(r"weight(?=\w*$)", "bias", name) for name in feeds)
     guesses = (re.sub(r"\b[wW](?=_?\w?\d*$)", "b", name) for name in guesses)
     return [name for name in dict.fromkeys(guesses) if name in named and BIAS.fullmatch(name)]
@@ -75,10 +77,10 @@ def unfreeze(task: TaskSettings, found: Survey) -> Edit:
 
     held = {id(own) for group in found.optimizer.param_groups for own in group["params"]}
     frozen = [name for name in names if not found.model.get_parameter(name).requires_grad]
-    lines = [for_each("p", frozen, "p.requires_grad_()")]
+    lines = [for_each(found.model, "p", frozen, "p.requires_grad_()")]
     if missing := [name for name in names if id(found.model.get_parameter(name)) not in held]:
         added = ADD_TO_OPTIMIZER.format("[p]")
-        lines += [] if task.optimizer else [for_each("p", missing, added)]
+        lines += [] if task.optimizer else [for_each(found.model, "p", missing, added)]
     return Edit(apply, "\n".join(filter(None, lines)))
 
 
@@ -119,12 +121,20 @@ def init(task: TaskSettings, found: Survey) -> Edit:
             nn.init.zeros_(parts.model.get_parameter(name))
 
     lines = [
-        for_each("layer", reset, "layer.reset_parameters()"),
-        for_each("w", (name for name in drawn if name not in found.transposed), chosen.pytorch),
+        for_each(found.model, "layer", reset, "layer.reset_parameters()"),
         for_each(
-            "w", filter(found.transposed.__contains__, drawn), chosen.pytorch.replace("(w", "(w.mT")
+            found.model,
+            "w",
+            (name for name in drawn if name not in found.transposed),
+            chosen.pytorch,
         ),
-        for_each("b", biases, "nn.init.zeros_(b)"),
+        for_each(
+            found.model,
+            "w",
+            filter(found.transposed.__contains__, drawn),
+            chosen.pytorch.replace("(w", "(w.mT"),
+        ),
+        for_each(found.model, "b", biases, "nn.init.zeros_(b)"),
     ]
     return joined([Edit(apply), *(Edit(code=line) for line in lines)])
 
@@ -135,7 +145,7 @@ def init_scale(task: TaskSettings, found: Survey) -> Edit:
         raise refuse("init_scale", "no weights were found that are trained")
     return Edit(
         lambda parts: [parts.model.get_parameter(name).data.mul_(factor) for name in names],
-        for_each("w", names, f"w.data.mul_({factor:g})"),
+        for_each(found.model, "w", names, f"w.data.mul_({factor:g})"),
     )
 
 
@@ -145,5 +155,5 @@ def bias(task: TaskSettings, found: Survey) -> Edit:
         raise refuse("bias", "no hidden layer has one")
     return Edit(
         lambda parts: [nn.init.constant_(parts.model.get_parameter(name), value) for name in names],
-        for_each("b", names, f"nn.init.constant_(b, {value:g})"),
+        for_each(found.model, "b", names, f"nn.init.constant_(b, {value:g})"),
     )

@@ -20,6 +20,7 @@ from actlab.tasks import batches
 from actlab.tasks.batches import Batch
 from actlab.tasks.isolation import errors_located
 from actlab.tasks.optimizer_edits import rates, set_rate
+from actlab.tasks.survey import survey
 from actlab.tasks.task import Task
 from actlab.trainer.evaluator import Evaluator, is_overflow
 from actlab.trainer.scoring import validate
@@ -39,6 +40,9 @@ class TaskTraining(Loop[Task]):
             self._parts = parts = task.parts()
             self._evaluator = Evaluator(task, parts, self.members[0].recording, bare=bare)
         self._batches = batches.stream(task.source.data, task.seed, task.batch_size)
+        if survey(task.source).overwrites:
+            self._batches = map(batches.copied, self._batches)
+        self._place, self._accumulated = task.place, range(task.source.accumulated)
         self._written, self._rate = rates(parts.optimizer), task.rate
         closure = inspect.signature(parts.optimizer.step).parameters.get("closure")
         self._needs_closure = closure is not None and closure.default is closure.empty
@@ -61,7 +65,7 @@ class TaskTraining(Loop[Task]):
         task, deadline = self._task, time.monotonic() + seconds
         with self._working():
             while self._step < task.steps:
-                if not self._update(self._next_batch()):
+                if not self._update(self._next_batches()):
                     return {"val_loss": math.nan}
                 if time.monotonic() > deadline:
                     return None
@@ -78,20 +82,20 @@ class TaskTraining(Loop[Task]):
             final = self._step + 1 >= stop or time.monotonic() > deadline
             if final:
                 self._evaluator.before_update()
-            if not self._update(batch := self._next_batch()):
-                return self._diverge(batch)
+            if not self._update(given := self._next_batches()):
+                return self._diverge(given[-1])
             if final:
                 return self._evaluator.updates.finish()
 
-    def _next_batch(self) -> Batch:
-        return batches.moved(next(self._batches), self._task.place)
+    def _next_batches(self) -> list[Batch]:
+        return [batches.moved(next(self._batches), self._place) for _ in self._accumulated]
 
-    def _update(self, batch: Batch) -> bool:
+    def _update(self, given: list[Batch]) -> bool:
         """Returns False, and takes no step, if the loss or a gradient is not finite."""
         optimizer = self._parts.optimizer
         if self._needs_closure:
-            optimizer.step(lambda: self._backward(batch))  # type: ignore[arg-type, return-value]
-        elif self._is_finite(self._backward(batch)):
+            optimizer.step(lambda: self._backward(given))  # type: ignore[arg-type, return-value]
+        elif self._is_finite(self._backward(given)):
             optimizer.step()
         else:
             return False
@@ -100,17 +104,19 @@ class TaskTraining(Loop[Task]):
             self._warm_up()
         return True
 
-    def _backward(self, batch: Batch) -> Tensor:
+    def _backward(self, given: list[Batch]) -> Tensor:
+        """Returns the last batch's loss. A NaN from any other is in the gradients."""
         parts = self._parts
         parts.optimizer.zero_grad()
-        try:
-            loss = parts.step(parts.model, batch)
-        except (RuntimeError, ValueError) as error:
-            if not is_overflow(error, parts, self._step):
-                raise
-            return torch.tensor(math.nan)
-        if loss.requires_grad:
-            loss.backward()
+        for batch in given:
+            try:
+                loss = parts.step(parts.model, batch)
+            except (RuntimeError, ValueError) as error:
+                if not is_overflow(error, parts, self._step):
+                    raise
+                return torch.tensor(math.nan)
+            if loss.requires_grad:
+                (loss / len(given) if len(given) > 1 else loss).backward()
         if self._task.clip:
             nn.utils.clip_grad_norm_(parts.model.parameters(), self._task.clip)
         return loss.detach()

@@ -55,6 +55,12 @@ class LoopChecks:
         self._sample: tuple[Tensor, Tensor] | None = None  # a parameter, and a copy from the start
         self._direct: list[Observation] = []
 
+    @property
+    def shared(self) -> bool:
+        """Whether a second optimizer steps some of the model."""
+        held = (id(own) for other in self._others for own in parameters_of(other))
+        return not self._index.parameters.keys().isdisjoint(held)
+
     def add(self, observation: Observation) -> None:
         self._direct.append(observation)
 

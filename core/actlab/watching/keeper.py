@@ -18,6 +18,7 @@ from actlab.tasks.batches import size_of
 from actlab.tasks.copies import OptimizerCopy, model_copy
 from actlab.tasks.source import Source
 from actlab.tasks.task import device_of
+from actlab.watching.losses import LOSSES
 from actlab.watching.replay import Batch, CallGraph, RecordedCall
 
 WEIGHT_BYTES = 256 << 20
@@ -72,6 +73,7 @@ class Keeper:
         self._batches: list[tuple[int, list[Tensor], CallGraph]] = []  # with their steps
         self._bytes = self._examples = self._seen = 0
         self._device, self._peak = torch.device("cpu"), -1.0
+        self._scheduled = False
         self.obstacle = ""
 
     @property
@@ -108,6 +110,7 @@ class Keeper:
 
     def note_optimizer(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
         """Its settings are taken where the rate is highest, so that a warm-up does not count."""
+        self._scheduled |= 0 <= self._peak != rate
         if self._index and self._model and rate > self._peak:
             self._peak = rate
             try:
@@ -122,13 +125,22 @@ class Keeper:
             self.give_up("the way from a batch to its loss could not be followed")
         if self.obstacle or self._model is None or self._optimizer is None:
             raise InputError(
-                f"this run cannot be trained again, as {self.obstacle or 'no optimizer stepped it'}"
+                f"this run cannot be trained again, as {self.obstacle or 'no optimizer stepped its parameters'}"
                 ". Build an actlab.Task of its model and data, and train that"
             )
         times = mode(Counter(step for step, _, _ in self._batches).values())  # if it accumulates
         data = [(*tensors, Program(graph, times)) for _, tensors, graph in self._batches]
         paired = len({*map(len, data)}) == 1 and _is_paired(self._model, data[0])
-        return Source(self._model, data, replayed, self._optimizer, paired, self._device)
+        return Source(
+            self._model,
+            data,
+            replayed,
+            self._optimizer,
+            paired,
+            self._device,
+            scheduled=self._scheduled,
+            accumulated=times,
+        )
 
     def _start(self, index: ModuleIndex) -> None:
         if size_of([*index.model.parameters(), *index.model.buffers()]) > WEIGHT_BYTES:
@@ -158,7 +170,11 @@ def _portable(graph: CallGraph, index: ModuleIndex) -> tuple[list[Tensor], CallG
         # Without its GradScaler, float16 would lose small gradients.
         autocast = call.autocast | {"enabled": call.autocast["dtype"] != torch.float16}
         autocast = autocast if call.autocast["enabled"] else call.autocast
-        arguments = map_nested(call.arguments, Tensor, refer)
+        args, kwargs = call.arguments
+        if call.name in LOSSES and len(args) >= 2:  # class weights are no part of a batch
+            arguments = map_nested(args, Tensor, refer), kwargs
+        else:
+            arguments = map_nested(call.arguments, Tensor, refer)
         return replace(call, func=func, arguments=arguments, autocast=autocast)
 
     return tensors, graph.with_calls(portable)

@@ -120,7 +120,9 @@ class Watcher:
         if self._recorder.held:
             checks = self._checks
             self._recorder.describe(checks, self._sampler.loss, self.step, self._updates.moved)
-            if checks.objective in ("adversarial", "reinforcement"):
+            if checks.shared:
+                self.keeper.give_up("several optimizers train it")
+            if checks.objective in ("adversarial", "reinforcement") and self._steps.optimizer:
                 self.keeper.give_up(
                     f"in {checks.objective} training, its own answers make its data"
                 )
