@@ -110,7 +110,7 @@ class Keeper:
 
     def note_optimizer(self, optimizer: torch.optim.Optimizer, rate: float) -> None:
         """Its settings are taken where the rate is highest, so that a warm-up does not count."""
-        self._scheduled |= 0 <= self._peak != rate
+        self._scheduled |= 0 <= self._peak != rate or "initial_lr" in optimizer.param_groups[0]
         if self._index and self._model and rate > self._peak:
             self._peak = rate
             try:
