@@ -4,16 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from actlab.diagnose import Finding
-from actlab.diagnose.evidence import LARGE
 from actlab.errors import InputError
 from actlab.fixes import proposals
 from actlab.fixes.proposals import ADAM, USUAL_RATE, Changes, rounded
+from actlab.fixes.task_faults import badly_drawn, off_centre, squashed_twice, unscaled
 from actlab.settings.activations import ACTIVATIONS, recommended_init
 from actlab.settings.experiment import Experiment
-from actlab.tasks import data_edits, layer_edits, weight_edits
+from actlab.tasks import layer_edits, weight_edits
 from actlab.tasks.optimizer_edits import highest
 from actlab.tasks.survey import survey
 from actlab.tasks.task import Task
@@ -21,8 +19,6 @@ from actlab.tasks.task import Task
 FIRST_ROUND = 12  # changes
 FINE_TUNING = 30  # times less than the usual rate
 OTHER_RATES = {"adagrad": 0.03, "adadelta": 1.0, "lbfgs": 0.3}
-SMALL, BIG = 0.07, 2.0  # times the weights that He's initialisation draws
-OFF_CENTRE = 0.3  # a hidden layer's mean bias
 HEAVY_DROPOUT, HEAVY_DECAY = 0.55, 0.005
 NORMS: list[Changes] = [{"norm": "batch"}, {"norm": "layer"}]
 REDRAWING = ("init", "init_scale", "bias", "activation", "norm")
@@ -47,9 +43,9 @@ class TaskProposals:
             "weight_decay": highest(optimizer, "weight_decay"),
             "activation": max(used, key=used.__getitem__, default="relu"),
             "dropout": min(max(rates, default=0.0), 0.999),
-            "normalize": not self._unscaled(loosely=True),
-            "output": "tanh" if found.squashes else "linear",
-            "init": "uniform",
+            "normalize": not unscaled(self._found, loosely=True),
+            "output": "tanh" if found.squashes else "linear",  # any squashing will do
+            "init": "uniform",  # so that a textbook one is proposed
         }
         known = {n: v for n, v in task.changes.items() if n not in ("unfreeze", "device")}
         self._like = Experiment(**written | known, steps=task.steps, events=task.events)
@@ -80,7 +76,7 @@ class TaskProposals:
         kinds, rate = proposals.kinds_of(self._findings), self._task.rate
         likely = (change for kind in kinds for change in proposals.PROPOSALS[kind](self._like))
         likeliest = self._usable([self._all_undone, *self._remedies, *likely])[: FIRST_ROUND - 3]
-        factors = [0.1] * (rate > self._usual / 3) + [10] * (rate < self._usual * 3)
+        factors = [0.1] * (rate > self._usual / 3) + [10.0] * (rate < self._usual * 3)
         general = [*self._rates(rate, *factors), self._start, ADAM, {"normalize": True}]
         general[:0] = [{"unfreeze": True}] * bool(weight_edits.left_out(self._found))
         return self._usable([*likeliest, *general, *NORMS])[:FIRST_ROUND]
@@ -92,13 +88,8 @@ class TaskProposals:
             rate = self._task.replace(**leader).rate
             seconds = [*self._rates(rate, 10 / 3, 1 / 3), *leaders]
             if leader is leaders[0]:
-                seconds += [
-                    self._start,
-                    {"normalize": True},
-                    NORMS[0],
-                    self._all_undone,
-                    *self._remedies,
-                ]
+                seconds += [self._start, {"normalize": True}, NORMS[0]]
+                seconds += [self._all_undone, *self._remedies]
                 seconds += [ADAM] * (self._like.optimizer in ("sgd", "momentum"))
             pairs += [
                 second | leader | ({"lr": second["lr"]} if "lr" in second else {})
@@ -112,7 +103,7 @@ class TaskProposals:
         if self._found.pretrained:
             return self._usable([plain | {"lr": rounded(USUAL_RATE["adam"] / FINE_TUNING)}])
         plain |= {"init": "torch_default", "init_scale": None}
-        plain |= {"normalize": True} if self._unscaled(loosely=True) else {}
+        plain |= {"normalize": True} if unscaled(self._found, loosely=True) else {}
         rebuilt = plain | {"activation": "relu", "init": "he"}
         choices = [plain, plain | {"lr": 0.001}, plain | {"lr": 0.01}, plain | {"clip": 1.0}]
         choices += [rebuilt, *(plain | norm for norm in NORMS)]
@@ -139,57 +130,22 @@ class TaskProposals:
             yield [proposals.steady_rate(like)]
         if weight_edits.left_out(found) and (not found.pretrained or "broken_loop" in kinds):
             yield [{"unfreeze": True}]
-        if self._unscaled(loosely=False):
+        if unscaled(found):
             yield [{"normalize": True}]
         if "wrong_loss" in kinds or (not found.loss[0] and "exploding_gradients" in kinds):
             yield [{"output": "linear", "loss": "auto"}, {"output": "linear"}]
-        elif found.squashes and (
-            found.loss[0] in ("cross_entropy", "binary_cross_entropy_with_logits")
-            or "output_activation" in kinds
-        ):
+        elif squashed_twice(found) or (found.squashes and "output_activation" in kinds):
             yield [{"output": "linear"}, {"output": "linear", "loss": "auto"}]
-        if not found.pretrained:
-            if self._badly_drawn():
-                yield [{"init": "torch_default", "init_scale": None}, self._start]
-            biases = map(found.model.get_parameter, weight_edits.hidden_biases(found))
-            if any(own.mean().abs() > OFF_CENTRE for own in biases if own.numel() > 3):
-                yield [{"bias": 0.0}]
+        if not found.pretrained and badly_drawn(found):
+            yield [{"init": "torch_default", "init_scale": None}, self._start]
+        if not found.pretrained and off_centre(found):
+            yield [{"bias": 0.0}]
         if like.dropout > HEAVY_DROPOUT:
             yield [{"dropout": 0.1}, {"dropout": 0.0}]
         if like.weight_decay * (like.lr * 10 if like.optimizer == "adamw" else 1) > HEAVY_DECAY:
             yield [{"weight_decay": 0.0}]
         if not self._is_usual(task.rate):
             yield [*self._rates(self._usual, 1, 10 / 3, 1 / 3), {"lr": None}]
-
-    def _unscaled(self, *, loosely: bool) -> bool:
-        """`loosely` is anything that standardising would change by much."""
-        if data_edits.large_targets(self._found) is not None:
-            return True
-        if (x := data_edits.inputs(self._found)) is None or x.numel() < 2:
-            return False
-        size, spread = float(x.square().mean().sqrt()), float(x.std(0).mean())
-        if loosely:
-            return not (spread > 0.5 and size < 2)
-        return not (max(size, 1) / LARGE < spread and size < LARGE / 2)
-
-    @torch.no_grad()
-    def _badly_drawn(self) -> bool:
-        found = self._found
-        for name in weight_edits.matrices(found) + weight_edits.recurrent(found):
-            weight = found.model.get_parameter(name).float()
-            fan_in = len(weight) if name in found.transposed else weight[0].numel()
-            std = float(weight.std(correction=0))
-            if not SMALL < std * (fan_in / 2) ** 0.5 < BIG:
-                return True
-            if weight.numel() > 64 and abs(float(weight.mean())) > std / 2:
-                return True
-        tables = (
-            m.weight.std() for m in found.model.modules() if isinstance(m, weight_edits.TABLES)
-        )
-        gains = (
-            p for n, p in found.model.named_parameters() if p.ndim == 1 and n.endswith("weight")
-        )
-        return any(std > 3 for std in tables) or any(not 0.2 < p.mean() < 4 for p in gains)
 
     def _usable(self, proposed: Iterable[Changes]) -> list[Changes]:
         """Each once, as the settings that really change. More steps are a last resort."""
@@ -211,6 +167,5 @@ class TaskProposals:
         if value is None or name in ("unfreeze", "init", "loss") or name in task.changes:
             return value != getattr(task, name)
         if name == "bias":
-            biases = map(self._found.model.get_parameter, weight_edits.hidden_biases(self._found))
-            return any((own.mean() - value).abs() > OFF_CENTRE for own in biases)
+            return off_centre(self._found, value)
         return value != getattr(self._like, name)

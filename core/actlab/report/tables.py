@@ -169,7 +169,7 @@ def _best_merit(tried: Sequence[Fix]) -> float:
 
 def conclusion(tried: Sequence[Fix]) -> str:
     """What a finished trial of fixes comes to."""
-    remarks = [fix.note for fix in tried if not fix.changes and fix.note.endswith(".")]
+    remarks = [fix.note for fix in tried if not fix.changes and fix.note not in ("", OUT_OF_TIME)]
     return " ".join(remarks + [_outcome(tried)] * (len(tried) > 1 or not remarks))
 
 

@@ -11,7 +11,8 @@ from actlab.errors import InputError
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
 from actlab.store.format import Fix
-from actlab.studies.search import ExperimentSearch, Search, TaskSearch
+from actlab.studies.search import ExperimentSearch, Search
+from actlab.studies.task_search import TaskSearch
 
 
 def try_fixes(

@@ -124,9 +124,10 @@ class Keeper:
         if not (self.obstacle or self._batches):
             self.give_up("the way from a batch to its loss could not be followed")
         if self.obstacle or self._model is None or self._optimizer is None:
+            why = self.obstacle or "no optimizer stepped its parameters"
             raise InputError(
-                f"this run cannot be trained again, as {self.obstacle or 'no optimizer stepped its parameters'}"
-                ". Build an actlab.Task of its model and data, and train that"
+                f"this run cannot be trained again, as {why}. Build an actlab.Task of its model "
+                "and data, and train that"
             )
         times = mode(Counter(step for step, _, _ in self._batches).values())  # if it accumulates
         data = [(*tensors, Program(graph, times)) for _, tensors, graph in self._batches]
