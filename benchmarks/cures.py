@@ -5,6 +5,7 @@ python -m benchmarks.cures tuning|held_out [--watch] [NAME ...]
 
 import argparse
 import importlib
+import math
 import os
 import tempfile
 import time
@@ -42,12 +43,13 @@ def pasted(case: Case, code: str) -> float | None:
         return None
     setup = case.make(NEW_SEED, True)
     names = {"torch": torch, "nn": nn, "model": setup.model, "optimizer": setup.optimizer}
-    exec(code, names)
-    loss = names.get("loss_fn", setup.loss)
-    step = None if "loss_fn" in names else setup.step
-    return setup.test(
-        plain_train(setup._replace(optimizer=names["optimizer"], loss=loss, step=step))
-    )
+    try:
+        exec(code, names)
+        if "loss_fn" in names:
+            setup = setup._replace(loss=names["loss_fn"], step=None)
+        return setup.test(plain_train(setup._replace(optimizer=names["optimizer"])))
+    except RuntimeError:
+        return -math.inf
 
 
 def main() -> None:

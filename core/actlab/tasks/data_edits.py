@@ -135,7 +135,9 @@ def _usual_loss(found: Survey, out: Tensor, ys: Tensor) -> tuple[Callable, str]:
         one_hot = out.ndim == 2 and out.shape[1] > 1 and ((ys.sum(-1) - 1).abs() < 1e-4).all()
         binary = "binary" in written or (is_binary(ys) and "mse" not in written)
         name = "binary_cross_entropy_with_logits" if binary else "mse_loss"
-        name = "cross_entropy" if one_hot and ys.min() >= 0 else name
+        if one_hot and ys.min() >= 0:  # a watched loop may have made these rows out of classes
+            code = "cross_entropy(output, target.to(output) if target.ndim > 1 else target)"
+            return partial(_alike, "cross_entropy"), code
         return partial(_alike, name), f"{name}(output, target.reshape(output.shape).to(output))"
     if not (ys % 1).any() and out.shape[:-1].numel() == y.numel():
         ignored = options.get("ignore_index", -100)
