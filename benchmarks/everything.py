@@ -16,6 +16,7 @@ from urllib.parse import urlencode
 
 import numpy as np
 import pandas as pd
+import torch
 from playwright.sync_api import Page
 
 import actlab
@@ -23,6 +24,7 @@ from actlab.charts import board, units
 from actlab.charts.chart import View
 from actlab.diagnose import diagnose
 from actlab.store import home
+from actlab.tasks.builtin import CNN, built_in
 from benchmarks import driver, plain
 from benchmarks.timing import heading, row, seconds
 
@@ -33,6 +35,18 @@ NETWORK: dict[str, Any] = {
     "activation": "gelu",
 }
 EXPORTS = {"html": "Report", "csv": "Layer table", "json": "Results", "zip": "Everything"}
+SCRIPT = """
+import sys, torch
+from actlab import data
+from actlab.tasks.builtin import CNN
+split, model = data.load("digits", None, "auto", normalize=True, seed=0), CNN()
+x, y = torch.tensor(split.x_train).view(-1, 8, 8), torch.tensor(split.y_train)
+optimizer = torch.optim.Adam(model.parameters(), 0.3)
+for rows in torch.randint(len(x), (int(sys.argv[1]), 64)):
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+    optimizer.step()
+"""
 
 Job = Callable[[], object] | None
 Feature = tuple[str, Job, Job, Job]  # through Python, the command line and the page
@@ -118,6 +132,25 @@ def features(size: int, folder: Path, visitor: Visitor) -> Iterator[Feature]:
     visitor.train(**sick)
     page = partial(visitor.press, "Try fixes", "Best first")
     yield "try fixes, 700 steps", fix, command("train", "--fix", **sick), page
+
+    stress = partial(actlab.stress, base, ["relu", "tanh"], seeds=size)
+    link = NETWORK | {"view": "stress", "activations": "relu,tanh", "stress_seeds": size}
+    page = partial(visitor.open, "compare", f"{12 * size} of {12 * size} runs", **link)
+    cli = command("stress", **NETWORK | {"activation": "relu,tanh"}, seeds=size)
+    yield "stress, 12 runs", stress, cli, page
+
+    dying = {"steps": 200 * size, "lr": 0.3}
+    task = built_in("cnn").replace(**dying)
+    page = partial(visitor.train, network="cnn", **dying)
+    yield "train a CNN task, 200 steps", partial(actlab.train, task), None, page
+    (script := folder / "train.py").write_text(SCRIPT)
+    fix, cli = (
+        partial(actlab.try_fixes, actlab.train(task)),
+        command("watch", "--fix", script, 200 * size),
+    )
+    yield "try fixes on it", fix, cli, partial(visitor.press, "Try fixes", "Best first")
+    inspect = partial(actlab.inspect, CNN(), torch.randn(10_000 * size, 8, 8), quiet=True)
+    yield "inspect it on 10,000 images", inspect, None, None
 
     table = pd.DataFrame(np.random.default_rng(0).normal(size=(50_000 * size, 27)).round(4))
     table.add_prefix("c").to_csv(data := folder / f"data{size}.csv", index=False)
