@@ -122,7 +122,7 @@ def test_the_last_frame_checks_dead_units_on_every_row(tmp_path):
         [sum(on_fixed_rows.tolist()), sum(on_all.tolist())]
     )
     assert run.dead_units == {1: on_all.nonzero().flatten().tolist()}
-    assert list(run.layers.rows) == [2048, 2048]
+    assert list(run.layers.rows) == [128, 2048]
     assert run.history.val_score.iloc[-1] == pytest.approx(plain.score(run.model()(x_val), y_val))
 
 

@@ -8,14 +8,16 @@ import torch
 from actlab import InputError
 from actlab.engine.modules import curve_of
 from actlab.measure.layer import REGIONS
-from actlab.measure.reduce import count_regions
+from actlab.measure.reduce import count_below, count_regions
 
 ZERO, OFF = {"zero", "flat", "off"}, {"flat", "off"}
 SATURATED, SLOPED = {"flat", "saturated"}, set()
 
 
 def regions(activation, x, leak=0.01):
-    counts = count_regions(torch.tensor([[float(x)]]), curve_of(activation, leak))[:, 0]
+    curve = curve_of(activation, leak)
+    below = count_below(torch.full((1, 1, 1, 1), float(x)), curve)
+    counts = count_regions(curve, below.numpy(), 1).ravel()
     return {name for name, count in zip(REGIONS, counts, strict=True) if count}
 
 

@@ -1,202 +1,190 @@
-"""Takes one member's frame, on fixed rows, with dropout off. It works on a copy of the weights."""
+"""Takes the frames of a population's members, on fixed rows and with dropout off.
 
-from collections.abc import Iterator
-from itertools import chain, groupby
+The device is read once for all of them. What is then done in NumPy runs along each member's own
+rows, so a frame is the same whichever members are measured beside it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import cycle
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from actlab.data import Split
 from actlab.engine import pictures
-from actlab.engine.kernels import Call, run
-from actlab.engine.modules import curve_of
-from actlab.engine.network import Network
-from actlab.engine.population import Population, as_targets
+from actlab.engine.group import Detail, Group, Measured
+from actlab.engine.population import Population
 from actlab.engine.spec import EVAL_ROWS, PopulationSpec
-from actlab.engine.weights import kinds_of
 from actlab.measure import task
 from actlab.measure.baselines import LossSpec, constant_guess, reduced, simple_fits
-from actlab.measure.device import norms
-from actlab.measure.frame import make_frame
+from actlab.measure.device import read_nested
+from actlab.measure.frame import Measurements, make_frames
 from actlab.measure.layer import LayerStats
-from actlab.measure.reduce import count_regions, effective_rank, measure_layers
-from actlab.recording import Curve, Frame
+from actlab.measure.reduce import count_regions, rank_of
+from actlab.recording import Frame
+from actlab.threads import threads
 
 FITTED_INPUTS = 1024  # more are projected down, as a fit's cost grows with their square
-STACK_VALUES = 1 << 17  # layers are measured together as far as they stay in the cache
+
+Arrays = dict[str, list[np.ndarray]]  # `Measured.tensors`, once they are read
 
 _baselines: WeakKeyDictionary[Split, dict[str, dict[str, float]]] = WeakKeyDictionary()
 
 
 class Evaluator:
-    """One network of a spec, into which any member's weights can be loaded to be measured."""
+    """Measures any members of one population, a `Group` at a time."""
 
-    def __init__(self, spec: PopulationSpec, like: Tensor) -> None:
-        self.spec = spec
-        self._params, self._grads = like.new_zeros(1, spec.size), like.new_zeros(1, spec.size)
-        self._network = Network(spec, self._params, spec.eval_rows)
-        self._grad_views = spec.views(self._grads)
-        self._split: Split | None = None
-        self._others: dict[int, Network] = {}  # forward only, by their number of rows
-        self._programs: dict[tuple, list[list[Call]]] = {}
+    def __init__(self, population: Population) -> None:
+        self.population, self.spec = population, population.spec
+        self._groups: dict[int, Group] = {}  # by size
 
-    def frame(
-        self, population: Population, member: int, *, last: bool, detail: pictures.Detail
-    ) -> Frame:
-        split, network = self._load(population, member), self._network
-        forward, stats = self._program(network), list[LayerStats]()
-        for layers, pre, out, curve in self._stacks():
-            run(chain(*forward[layers]))
-            stats += measure_layers(pre, out, curve, histograms=detail.pictures)
-        run(forward[-1])
-        for own, hidden in zip(stats, network.hidden, strict=True) if detail.rank else ():
-            own.rank = effective_rank(hidden.out[0])
-
-        overall = self._overall(split, last)
-        overall["lr"] = float(f"{float(population.lr[member]):.7g}")  # 0.1, not 0.10000000149
-        experiment = population.experiments[member]
-        overall |= {"dropout": experiment.dropout, "weight_decay": experiment.weight_decay}
-        overall["output_peak"] = float(
-            torch.maximum(population.peaks[member].amax(), network.logits.abs().amax())
-        )
-        weights = self._gradients() | self._updates(population, member)
-
-        if last and len(split.x_train) > network.rows:
-            self._confirm_stuck(split, stats)
-        drawn = {}
-        if detail.pictures and split.inputs <= 2:
-            grid = next(self._passes(pictures.grid(split)))[0]
-            drawn = pictures.draw(grid, responses=detail.responses)
-        return make_frame(population.step, stats, weights, overall, pictures=drawn)
-
-    def state_dict(self, population: Population, member: int) -> dict[str, np.ndarray]:
-        """The weights for `modules.plain_network`. Batch norm gets the fixed rows' statistics."""
-        self._load(population, member)
-        *layers, output = self._network.params
-        named = {f"{len(layers)}.weight": output["weight"][0]}
-        named[f"{len(layers)}.bias"] = output["bias"][0, 0]
-        if self.spec.norm == "batch":
-            run(chain(*self._program(self._network)))
-        for index, (own, hidden) in enumerate(zip(layers, self._network.hidden, strict=True)):
-            named[f"{index}.0.weight"] = own["weight"][0]
-            rows = {"0.bias": own["bias"], "1.weight": own.get("gain"), "1.bias": own.get("shift")}
-            if self.spec.norm == "batch":
-                rows |= {"1.running_mean": hidden.mean, "1.running_var": hidden.variance}
-                named[f"{index}.1.num_batches_tracked"] = torch.tensor(population.step)
-            named |= {f"{index}.{name}": row[0, 0] for name, row in rows.items() if row is not None}
-        return {name: values.cpu().numpy().copy() for name, values in named.items()}
-
-    def _load(self, population: Population, member: int) -> Split:
-        experiment, network = population.experiments[member], self._network
-        self._params.copy_(population.params[member])
-        self._kinds = kinds_of([experiment])
-        split = population.splits[member]
-        if split is not self._split:
-            self._split = split
-            network.x[0] = torch.from_numpy(split.x_train[: network.rows])
-            self._y = torch.from_numpy(split.y_train[: network.rows])
-            network.y[0] = as_targets(self._y.view(-1, 1), self.spec)
-        return split
-
-    def _program(self, network: Network, *, backward: bool = False) -> list[list[Call]]:
-        key = network, backward, self._kinds
-        if key not in self._programs:
-            self._programs[key] = (
-                network.backward(self._kinds, self._grads)
-                if backward
-                else network.forward(self._kinds)
+    def frames(self, members: Sequence[int], detail: Detail) -> dict[int, Frame]:
+        population, groups = self.population, list(self._grouped(members))
+        measured = [self._loaded(own).measure(population, detail) for own in groups]
+        tensors = [(own.tensors, [stack.tensors for stack in own.stacks]) for own in measured]
+        lr, rate, arrays = read_nested([population.lr, population.rate, tensors])
+        found: dict[int, Measurements] = {}
+        for group, own, (named, stacks) in zip(groups, measured, arrays, strict=True):
+            parts = zip(
+                self._layers(len(group), own, named, stacks),
+                self._weights(named["norms"][0], own.rows, rate[group, 0]),
+                self._overall(group, named, lr[:, 0]),
+                pictures.draw(self.spec, *named["grid"]) if "grid" in named else [{}] * len(group),
+                strict=True,
             )
-        return self._programs[key]
+            found |= {
+                member: Measurements(*part) for member, part in zip(group, parts, strict=True)
+            }
+        if detail.last:
+            self._confirm_stuck(groups, measured, found)
+        return dict(zip(found, make_frames(population.step, list(found.values())), strict=True))
 
-    def _stacks(self) -> Iterator[tuple[slice, Tensor, Tensor, Curve]]:
-        """Runs of layers with one width and activation: which, their buffers, and their curve."""
-        first = 0
-        for pre, out in self._network.stacks:
-            most, start = max(1, STACK_VALUES // pre[0].numel()), 0
-            for (kind,), alike in groupby(self._kinds[first : first + len(pre)]):
-                end = start + len(list(alike))
-                for low in range(start, end, most):
-                    own = slice(low, min(low + most, end))
-                    layers = slice(first + own.start, first + own.stop)
-                    yield layers, pre[own, 0], out[own, 0], curve_of(*kind)
-                start = end
-            first += len(pre)
-
-    def _gradients(self) -> dict[str, np.ndarray]:
-        """By layer, the output layer last."""
-        network = self._network
-        at_pre = [*(hidden.d_pre for hidden in network.hidden), network.d_logits]
-        rms = np.empty(len(at_pre))
-        for layer, calls in reversed(list(enumerate(self._program(network, backward=True)))):
-            run(calls)
-            rms[layer] = network.rows * norms([at_pre[layer]])[0] / at_pre[layer].numel() ** 0.5
-        sizes = np.array(norms(own["weight"] for own in self._grad_views))
-        return {"pre_grad_rms": rms, "unit_grad_rms": rms, "grad_norm": sizes}
-
-    def _updates(self, population: Population, member: int) -> dict[str, np.ndarray]:
-        """By layer, the output layer last. Overwrites the gradients."""
-        sizes = np.array(norms(own["weight"] for own in self._network.params))
-        self._grads.copy_(population.direction[member])
-        steps = np.array(norms(own["weight"] for own in self._grad_views))
-        rate = float(population.rate[member]) if population.step else np.nan
-        with np.errstate(all="ignore"):
-            ratios = np.where(sizes > 0, rate * steps / sizes, np.nan)
-        return {"weight_norm": sizes, "update_ratio": ratios}
-
-    def _baselines(self, split: Split) -> dict[str, float]:
-        """With the data's scale. They are worked out once for each split and loss."""
-        known, name = _baselines.setdefault(split, {}), self.spec.loss
-        if name not in known:
-            x, y = torch.from_numpy(split.x_train[: len(self._y)]), self._y
-            loss = LossSpec(name, split.outputs, len(split.classes))
-            found = task.input_scale(x) | task.target_scale(y, split.outputs)
-            found |= constant_guess(loss, y)
-            x_val, y_val = torch.from_numpy(split.x_val), torch.from_numpy(split.y_val)
-            found["val_constant_score"] = constant_guess(loss, y_val)["constant_score"]
-            x, x_val = (reduced(rows, FITTED_INPUTS) for rows in (x, x_val[:EVAL_ROWS]))
-            found |= simple_fits(loss, x, y, (x_val, y_val[:EVAL_ROWS]))
-            known[name] = found
-        return known[name]
-
-    def _overall(self, split: Split, last: bool) -> dict[str, float]:
-        loss = self.spec.loss
-        prediction = self._network.prediction[0].T.cpu()
-        held_out = len(split.x_val) if last else EVAL_ROWS
-        passes = self._passes(split.x_val[:held_out])
-        val = torch.cat([net.prediction[0].T[:rows].to("cpu", copy=True) for net, rows in passes])
-        y_val = torch.from_numpy(split.y_val[:held_out])
+    def state_dicts(self, members: Sequence[int]) -> dict[int, dict[str, np.ndarray]]:
+        """The weights for `modules.plain_network`."""
+        groups = list(self._grouped(members))
+        states = read_nested([self._loaded(own).state() for own in groups], widen=False)
+        normed = range(len(self.spec.widths) * (self.spec.norm == "batch"))
+        counts = {f"{layer}.1.num_batches_tracked": self.population.step for layer in normed}
         return {
-            "loss": task.loss_of(prediction, self._y, loss),
-            "score": task.score_of(prediction, self._y),
-            "val_loss": task.loss_of(val, y_val, loss),
-            "val_score": task.score_of(val, y_val),
-            "val_rows": len(y_val),
-            **task.output_range(prediction),
-            "output_squashed": self.spec.output != "linear",
-            **self._baselines(split),
+            member: {name: values[place] for name, values in state.items()}
+            | {name: np.array(count) for name, count in counts.items()}
+            for group, state in zip(groups, states, strict=True)
+            for place, member in enumerate(group)
         }
 
-    def _passes(self, x: np.ndarray) -> Iterator[tuple[Network, int]]:
-        """Run other rows through the network a chunk at a time; yields how many rows are real."""
-        rows = min(len(x), EVAL_ROWS)
-        if rows not in self._others:
-            self._others[rows] = Network(self.spec, self._params, rows, statistics=self._network)
-        network = self._others[rows]
-        for chunk in torch.from_numpy(x).split(rows):
-            network.x[0, : len(chunk)] = chunk
-            run(chain(*self._program(network)))
-            yield network, len(chunk)
+    def _grouped(self, members: Sequence[int]) -> Iterator[list[int]]:
+        """Sizes are powers of two, so that a few sets of buffers serve any number of members."""
+        alike = defaultdict(list)
+        for member in members:
+            own, split = self.population.experiments[member], self.population.splits[member]
+            alike[own.activations, own.leak, len(split.x_train), len(split.x_val)].append(member)
+        for left in alike.values():
+            while left:
+                size = 1 << min(len(left), self.spec.measured_together).bit_length() - 1
+                yield left[:size]
+                del left[:size]
 
-    def _confirm_stuck(self, split: Split, stats: list[LayerStats]) -> None:
+    def _loaded(self, members: list[int]) -> Group:
+        if (size := len(members)) not in self._groups:
+            self._groups[size] = Group(self.spec, self.population.params, size)
+        self._groups[size].load(self.population, members)
+        return self._groups[size]
+
+    def _layers(
+        self, size: int, measured: Measured, named: Arrays, stacks: list[list[np.ndarray]]
+    ) -> list[list[LayerStats]]:
+        """By member and layer."""
+        stats: list[LayerStats] = []
+        for index, (stack, arrays) in enumerate(zip(measured.stacks, stacks, strict=True)):
+            stats += (each := stack.stats(arrays))
+            if named["below"]:
+                counts = count_regions(stack.curve, named["below"][index], self.spec.eval_rows)
+                for own, counted in zip(each, counts, strict=True):
+                    own.recount(counted, self.spec.eval_rows)
+        for own, gram in zip(stats, named.get("grams", ()), strict=False):
+            own.rank = rank_of(gram)
+        return [stats[place::size] for place in range(size)]
+
+    def _weights(
+        self, norms: np.ndarray, rows: int, rate: np.ndarray
+    ) -> list[dict[str, np.ndarray]]:
+        """For each member by layer, the output layer last."""
+        sizes, gradients, steps, at_pre = np.where(np.isfinite(norms), norms, np.nan).transpose(
+            1, 2, 0
+        )
+        rms = at_pre * np.sqrt([rows / units for _, units in self.spec.fans])  # of a row's own loss
+        moved = rate[:, None] * steps if self.population.step else np.nan
+        ratios = moved / np.where(sizes > 0, sizes, np.nan)
+        found = {"pre_grad_rms": rms, "unit_grad_rms": rms, "grad_norm": gradients}
+        return _by_member(found | {"weight_norm": sizes, "update_ratio": ratios})
+
+    def _overall(self, members: list[int], named: Arrays, lr: np.ndarray) -> list[dict[str, float]]:
+        spec, splits = self.spec, [self.population.splits[member] for member in members]
+        (prediction,), val = named["prediction"], np.concatenate(named["val"], axis=2)
+        y = np.array([split.y_train[: spec.eval_rows].T for split in splits])
+        y_val = np.array([split.y_val[: val.shape[2]].T for split in splits])
+        found = {
+            "loss": task.losses(prediction, y, spec.loss),
+            "score": task.scores(prediction, y),
+            "val_loss": task.losses(val, y_val, spec.loss),
+            "val_score": task.scores(val, y_val),
+            **task.output_ranges(prediction),
+            "output_peak": named["peak"][0],
+        }
+        overall = _by_member(found)
+        for own, member, split in zip(overall, members, splits, strict=True):
+            experiment = self.population.experiments[member]
+            own |= {"val_rows": val.shape[2], "output_squashed": spec.output != "linear"}
+            own |= {"dropout": experiment.dropout, "weight_decay": experiment.weight_decay}
+            own["lr"] = float(f"{lr[member]:.7g}")  # 0.1, not 0.10000000149
+            own |= baselines(split, spec)
+        return overall
+
+    def _confirm_stuck(
+        self, groups: list[list[int]], measured: list[Measured], found: dict[int, Measurements]
+    ) -> None:
         """A unit that is flat on the fixed rows may fire on another: count those on every row."""
-        suspects = [(own.counts[:2] == own.rows).any(axis=0) for own in stats]
-        if not any(flags.any() for flags in suspects):
-            return
-        totals = [own.counts.copy() for own in stats]
-        for network, rows in self._passes(split.x_train[self._network.rows :]):
-            for total, hidden, (kind,) in zip(totals, network.hidden, self._kinds, strict=True):
-                total += count_regions(hidden.pre[0, :rows], curve_of(*kind))
-        for own, total, flags in zip(stats, totals, suspects, strict=True):
-            own.counts[:, flags] = total[:, flags] / len(split.x_train) * own.rows
+        doubtful = [
+            (group, own.stacks, rows)
+            for group, own in zip(groups, measured, strict=True)
+            if (rows := len(self.population.splits[group[0]].x_train)) > EVAL_ROWS
+            and any(_suspects(layer).any() for member in group for layer in found[member].layers)
+        ]
+        counted = read_nested([self._loaded(group).count_other_rows() for group, *_ in doubtful])
+        for (group, stacks, rows), below in zip(doubtful, counted, strict=True):
+            totals = (np.sum(below[index :: len(stacks)], axis=0) for index in range(len(stacks)))
+            rest = (
+                counts
+                for stack, total in zip(stacks, totals, strict=True)
+                for counts in count_regions(stack.curve, total, rows - EVAL_ROWS)
+            )
+            for place, (member, counts) in enumerate(zip(cycle(group), rest)):
+                own = found[member].layers[place // len(group)]
+                flags = _suspects(own)
+                own.counts[:, flags] = (own.counts + counts)[:, flags] / rows * own.rows
+
+
+def _suspects(layer: LayerStats) -> np.ndarray:
+    return (layer.counts[:2] == layer.rows).any(axis=0)
+
+
+def _by_member(found: dict[str, np.ndarray]) -> list[dict]:
+    return [dict(zip(found, own, strict=True)) for own in zip(*found.values(), strict=True)]
+
+
+def baselines(split: Split, spec: PopulationSpec) -> dict[str, float]:
+    """With the data's scale. They are worked out once for each split and loss."""
+    known = _baselines.setdefault(split, {})
+    if spec.loss not in known:
+        x, y = (torch.from_numpy(own[:EVAL_ROWS]) for own in (split.x_train, split.y_train))
+        x_val, y_val = torch.from_numpy(split.x_val), torch.from_numpy(split.y_val)
+        loss = LossSpec(spec.loss, split.outputs, len(split.classes))
+        with threads(1):  # later runs of any size get these very numbers
+            found = task.input_scale(x) | task.target_scale(y, split.outputs)
+            found |= constant_guess(loss, y)
+            found["val_constant_score"] = constant_guess(loss, y_val)["constant_score"]
+            x, x_val = (reduced(rows, FITTED_INPUTS) for rows in (x, x_val[:EVAL_ROWS]))
+            known[spec.loss] = found | simple_fits(loss, x, y, (x_val, y_val[:EVAL_ROWS]))
+    return known[spec.loss]

@@ -4,11 +4,12 @@ A step of a small network is mostly overhead: building the graph, allocating, di
 every kernel to its buffers once leaves about a microsecond a call.
 """
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -87,6 +88,18 @@ class Network:
                     *shared[width],
                 )
             )
+
+    def head(self, rows: int) -> Self:
+        """The first rows of these buffers, for a backward pass over only those."""
+        part = copy.copy(self)
+        part.rows, part.x = rows, self.x[:, :rows]
+        for name in ("y", "logits", "d_logits", "prediction"):
+            setattr(part, name, getattr(self, name)[..., :rows])
+        cut = (
+            {n: own[:, :rows] for n, own in vars(h).items() if own is not None} for h in self.hidden
+        )
+        part.hidden = [replace(hidden, **own) for hidden, own in zip(self.hidden, cut, strict=True)]
+        return part
 
     def forward(self, kinds: Sequence[Sequence[Kind]]) -> list[list[Call]]:
         """The calls of each layer, the output layer last. `kinds` is [layer][member]."""

@@ -1,13 +1,14 @@
 """What the network and its units compute over the whole of a 1-D or 2-D input."""
 
-from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from actlab.data import Split
 from actlab.engine.network import Network
+from actlab.engine.spec import PopulationSpec
 from actlab.recording import Plot
 
 SIDE = 32  # of the 2-D grid; units' responses take every second point
@@ -15,15 +16,6 @@ LINE = 128  # points along one input
 POINTS = 300  # training rows drawn under the fit
 
 _grids: WeakKeyDictionary[Split, np.ndarray] = WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Detail:
-    """The dearer parts of a frame, which not every frame needs."""
-
-    pictures: bool = False  # histograms and the fit
-    rank: bool = False
-    responses: bool = False
 
 
 def _corners(split: Split) -> tuple[np.ndarray, np.ndarray]:
@@ -54,19 +46,34 @@ def _grid(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return np.stack(np.meshgrid(across, up[::-1]), axis=-1).reshape(-1, 2).astype(np.float32)
 
 
-def draw(network: Network, *, responses: bool) -> dict[str, np.ndarray]:
-    """From a pass over `grid`: `fit` is the number or class predicted, `lead` the top class's lead
-    over the next, and `responses` each unit's output, scaled to ±127."""
-    spec, prediction = network.spec, network.prediction[0]
-    dims = (SIDE, SIDE) if spec.inputs == 2 else (LINE,)
-    drawn = {"fit": prediction[0].view(dims)}
+def reduce(network: Network, *, responses: bool) -> list[Tensor]:
+    """What `draw` needs of a pass over `grid`: the prediction, and each unit's scaled output."""
+    kept = [network.prediction.clone()]
+    if responses and network.spec.inputs == 2:
+        squares = [hidden.out.unflatten(1, (SIDE, SIDE))[:, ::2, ::2] for hidden in network.hidden]
+        outputs = torch.cat(squares, dim=3)
+        scaled = outputs.div_(outputs.abs().amax((1, 2), keepdim=True)).mul_(127).nan_to_num_()
+        kept.append(scaled.to(torch.int8).permute(0, 3, 1, 2).contiguous())
+    return kept
+
+
+@np.errstate(all="ignore")
+def draw(
+    spec: PopulationSpec, prediction: np.ndarray, responses: np.ndarray | None = None
+) -> list[dict[str, np.ndarray]]:
+    """For each member: `fit` is the number or class predicted, `lead` the top class's lead over
+    the next, and `responses` each unit's output, scaled to ±127."""
+    found = {"fit": prediction[:, 0]}
     if spec.classes:
-        shares = prediction.softmax(0) if spec.loss == "cross_entropy" else prediction
-        first, winner = shares.max(0)
-        second = shares.scatter(0, winner[None], -torch.inf).amax(0)
-        drawn = {"fit": winner.view(dims).float(), "lead": (first - second).view(dims)}
-    if responses and spec.inputs == 2:
-        outputs = torch.cat([h.out[0].view(*dims, -1)[::2, ::2] for h in network.hidden], dim=2)
-        scaled = (outputs / outputs.abs().amax((0, 1)) * 127).nan_to_num_()
-        drawn["responses"] = scaled.to(torch.int8).permute(2, 0, 1).contiguous()
-    return {name: values.cpu().numpy().copy() for name, values in drawn.items()}
+        shares = prediction
+        if spec.loss == "cross_entropy":
+            shares = np.exp(shares - shares.max(1, keepdims=True))
+            shares /= shares.sum(1, keepdims=True)
+        winner = shares.argmax(1)
+        others = np.where(np.arange(spec.outputs)[:, None] == winner[:, None], -np.inf, shares)
+        found = {"fit": winner, "lead": shares.max(1) - others.max(1)}
+    dims = (SIDE, SIDE) if spec.inputs == 2 else (LINE,)
+    found = {name: own.reshape(-1, *dims).astype(np.float32) for name, own in found.items()}
+    if responses is not None:
+        found["responses"] = responses.astype(np.int8)
+    return [{name: own[member] for name, own in found.items()} for member in range(len(prediction))]

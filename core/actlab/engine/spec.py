@@ -16,6 +16,7 @@ from actlab.settings.experiment import Experiment
 EVAL_ROWS = 2048  # a frame rests on at most this many training rows
 MEMORY_SHARE = 0.5  # of the free memory, for one population
 CACHE_BYTES = 4 << 20  # populations up to this size train fastest per member
+GROUP_BYTES = 16 << 20  # of buffers, for the members that are measured in one batch
 
 
 @dataclass(frozen=True)
@@ -115,8 +116,14 @@ class PopulationSpec:
 
     @property
     def members_in_cache(self) -> int:
-        budget = CACHE_BYTES if self.device == "cpu" else 256 * CACHE_BYTES
-        return max(1, budget // self.member_bytes)
+        return self._members_within(CACHE_BYTES, self.member_bytes)
+
+    @property
+    def measured_together(self) -> int:
+        return self._members_within(GROUP_BYTES, self._pass_bytes(self.eval_rows) + 12 * self.size)
+
+    def _members_within(self, budget: int, each: int) -> int:
+        return max(1, budget * (1 if self.device == "cpu" else 256) // each)
 
     def check_resources(self, members: int = 1) -> None:
         """Refuse what cannot run here, before anything is allocated."""
@@ -129,9 +136,9 @@ class PopulationSpec:
                 )
             free = torch.cuda.mem_get_info(self.device)[0]
         # Frames take three passes (training rows, held-out rows, the picture), and copies of the
-        # weights: the evaluator's own, their gradients, and those being saved.
+        # weights: the evaluator's three, and those being saved. It has groups of several sizes.
         frames = 2 * self._pass_bytes(self.eval_rows) + self._pass_bytes(1024) + 24 * self.size
-        needed = members * self.member_bytes + frames
+        needed = members * self.member_bytes + min(members, 2 * self.measured_together - 1) * frames
         if needed > MEMORY_SHARE * free:
             raise InputError(
                 f"width, depth: this network needs about {needed / 1e9:,.1f} GB of memory, and "

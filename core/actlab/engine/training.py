@@ -1,14 +1,17 @@
 """Trains and measures one population."""
 
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 
+from actlab.diagnose.units import LONG_RUN
 from actlab.engine import pictures, weights
 from actlab.engine.evaluator import Evaluator
+from actlab.engine.group import Detail
 from actlab.engine.kernels import flushing_denormals, one_thread
 from actlab.engine.loop import Loop, Member, status_after
 from actlab.engine.modules import curve_of
@@ -18,7 +21,7 @@ from actlab.recording import STATES, Frame, Layer, Recording, Setup, Status
 from actlab.settings.experiment import Experiment
 from actlab.settings.schedule import default_frames, frame_steps
 
-RANK_EVERY = 10  # frames
+DETAIL_EVERY = 10  # frames
 RESPONSE_BUDGET = 100_000  # units × frames with responses in every frame; then in every tenth
 
 
@@ -26,7 +29,7 @@ class Training(Loop[Experiment]):
     """Trains experiments of one `PopulationSpec` together, and appends to each member's recording.
 
     A `bare` training keeps no pictures, ranks or weights: it is for runs that only need a verdict.
-    Without `replay`, pictures are as rare as ranks: in every tenth frame and the last.
+    Without `replay`, pictures are only in every tenth frame and the last.
     """
 
     def __init__(
@@ -45,7 +48,7 @@ class Training(Loop[Experiment]):
         with one_thread():
             super().__init__([Member(e, Recording(self._setup(e))) for e in experiments], schedule)
             self.population = Population(spec, experiments, dtype)
-            self._evaluator = Evaluator(spec, self.population.params)
+            self._evaluator = Evaluator(self.population)
 
     @property
     def step(self) -> int:
@@ -54,8 +57,9 @@ class Training(Loop[Experiment]):
     def weights(self, member: Member[Experiment]) -> dict[str, np.ndarray] | None:
         if member not in self._active:
             return member.weights
-        with one_thread():
-            return self._evaluator.state_dict(self.population, self._active.index(member))
+        index = self._active.index(member)
+        with self._working():
+            return self._evaluator.state_dicts([index])[index]
 
     def _setup(self, experiment: Experiment) -> Setup:
         split = experiment.split()
@@ -85,39 +89,58 @@ class Training(Loop[Experiment]):
                     population.update()
                     if population.step == stop or time.monotonic() > deadline:
                         return
-            for index in diverged:  # before the update, which would spread NaN everywhere
-                self._record(index, last=True)
-                self._end(index, "diverged")
+            self._record(
+                diverged, last=True
+            )  # before the update, which would spread NaN everywhere
+            self._end(dict.fromkeys(diverged, "diverged"))
             if len(diverged) < len(self._active):
                 with flushing_denormals():
                     population.update()
             self._drop_ended()
 
     def _measure(self, due: list[int], *, last: bool) -> None:
-        for index in due:
-            if (status := status_after(self._record(index, last=last), last=last)) != "running":
-                self._end(index, status)
+        self._record(due, last=last)
+        statuses = {i: status_after(self._active[i].recording.frames[-1], last=last) for i in due}
+        self._end({index: status for index, status in statuses.items() if status != "running"})
         self._drop_ended()
 
-    def _record(self, index: int, *, last: bool) -> Frame:
-        frames = self._active[index].recording.frames
-        if not frames or frames[-1].step != self.step:
-            rank = last or len(frames) % RANK_EVERY == 0
-            responses = rank or len(frames) * sum(self.spec.widths) < RESPONSE_BUDGET
-            detail = (
-                pictures.Detail()
-                if self._bare
-                else pictures.Detail(rank or self._replay, rank, responses)
-            )
-            frames.append(self._evaluator.frame(self.population, index, last=last, detail=detail))
-            self.population.peaks[index] = 0
-        return frames[-1]
+    def _record(self, due: list[int], *, last: bool) -> None:
+        frames = self._frames(due, last=last)
+        if not last:  # the frame that shows a divergence is that member's last after all
+            ended = [i for i, own in frames.items() if status_after(own, last=False) == "diverged"]
+            frames |= self._frames(ended, last=True)
+        for index, frame in frames.items():
+            self._active[index].recording.frames.append(frame)
+        if frames:
+            self.population.peaks[list(frames)] = 0
 
-    def _end(self, index: int, status: Status) -> None:
-        member = self._active[index]
-        if not self._bare:
-            member.weights = self._evaluator.state_dict(self.population, index)
-        member.recording.status = status
+    def _frames(self, due: list[int], *, last: bool) -> dict[int, Frame]:
+        """For those that have none of this step."""
+        alike = defaultdict(list)
+        for index in due:
+            taken = self._active[index].recording.frames
+            if not taken or taken[-1].step != self.step:
+                alike[self._detail(len(taken), last=last)].append(index)
+        found = (self._evaluator.frames(members, detail) for detail, members in alike.items())
+        return {index: frame for own in found for index, frame in own.items()}
+
+    def _detail(self, taken: int, *, last: bool) -> Detail:
+        if self._bare:
+            return Detail(last=last, sampled=not last)
+        tenth = last or taken % DETAIL_EVERY == 0
+        return Detail(
+            last=last,
+            sampled=not last,
+            pictures=tenth or self._replay,
+            rank=last or (tenth and self.spec.steps >= LONG_RUN),  # no rule reads it in a short run
+            responses=tenth or taken * sum(self.spec.widths) < RESPONSE_BUDGET,
+        )
+
+    def _end(self, statuses: dict[int, Status]) -> None:
+        kept = {} if self._bare or not statuses else self._evaluator.state_dicts(list(statuses))
+        for index, status in statuses.items():
+            self._active[index].weights = kept.get(index)
+            self._active[index].recording.status = status
 
     def _drop_ended(self) -> None:
         left = [i for i, member in enumerate(self._active) if member.recording.status == "running"]
@@ -133,7 +156,7 @@ class Training(Loop[Experiment]):
 
     def _revive(self, index: int) -> None:
         population = self.population
-        now = self._evaluator.frame(population, index, last=False, detail=pictures.Detail())
+        now = self._evaluator.frames([index], Detail(sampled=False))[index]
         lost = np.isin(now.units["state"], [STATES.index(s) for s in ("dead", "stuck", "dormant")])
         params, *state = (flat[index, None] for flat in (population.params, *population.state))
         weights.revive(population.experiments[index], self.spec, params, state, lost, self.step)

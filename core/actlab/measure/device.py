@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,22 +12,42 @@ from torch import Tensor
 SMALL = 1 << 15  # entries, of which a float64 copy costs less than avoiding one
 
 
-def read(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    """As float64 arrays, in one transfer from each device."""
+def read(tensors: Sequence[Tensor], *, widen: bool = True) -> list[np.ndarray]:
+    """As float64 arrays, in one transfer from each device. Without `widen`, each has its tensor's
+    precision, and may share its memory."""
     arrays: dict[int, np.ndarray] = {}
     waiting: dict[torch.device, list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         if tensor.is_cpu:
-            arrays[index] = tensor.numpy().astype(np.float64)
+            arrays[index] = tensor.numpy()
         else:
             waiting[tensor.device].append(index)
     for indices in waiting.values():
-        flat = on_host(torch.cat([tensors[index].reshape(-1).float() for index in indices]))
-        parts = flat.split([tensors[index].numel() for index in indices])
+        flat = torch.cat(
+            [at_least_single(tensors[index]).reshape(-1) for index in indices]
+        ).detach()
+        parts = flat.cpu().split([tensors[index].numel() for index in indices])
         arrays |= {
             i: own.view(tensors[i].shape).numpy() for i, own in zip(indices, parts, strict=True)
         }
-    return [arrays[index] for index in range(len(tensors))]
+    ordered = [arrays[index] for index in range(len(tensors))]
+    return [own.astype(np.float64) for own in ordered] if widen else ordered
+
+
+def read_nested(nested: Any, *, widen: bool = True) -> Any:
+    """As `read`, of tensors anywhere in lists, tuples and dicts."""
+    tensors: list[Tensor] = []
+    _mapped(tensors.append, nested)
+    arrays = iter(read(tensors, widen=widen))
+    return _mapped(lambda _: next(arrays), nested)
+
+
+def _mapped(change: Callable[[Tensor], Any], nested: Any) -> Any:
+    if isinstance(nested, dict):
+        return {key: _mapped(change, own) for key, own in nested.items()}
+    if isinstance(nested, list | tuple):
+        return [_mapped(change, own) for own in nested]
+    return change(nested)
 
 
 def on_host(tensor: Tensor) -> Tensor:

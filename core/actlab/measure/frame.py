@@ -1,7 +1,10 @@
-"""Statistics in, one frame out. Every frame is made here."""
+"""Statistics in, frames out. Every frame is made here."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
@@ -16,36 +19,55 @@ COPY = 1e-4  # two units are copies if they differ by this share of their range
 Arrays = dict[str, np.ndarray]
 
 
-def make_frame(
-    step: int,
-    layers: Sequence[LayerStats],
-    weights: Mapping[str, Sequence[float] | np.ndarray],
-    overall: Mapping[str, float],
-    *,
-    pictures: Mapping[str, np.ndarray] | None = None,
-    logged: Mapping[str, float] | None = None,
-    heads: Sequence[HeadStats] = (),
-) -> Frame:
-    """`weights` holds those of OF_OUTPUT_LAYER that are known, by layer with the output last."""
-    by_layer: Arrays = {}
+@dataclass(eq=False)
+class Measurements:
+    """All that was measured of one network at one step."""
+
+    layers: Sequence[LayerStats]
+    weights: Mapping[str, Sequence[float] | np.ndarray]  # OF_OUTPUT_LAYER by layer, the output last
+    overall: Mapping[str, float]
+    pictures: Mapping[str, np.ndarray] = field(default_factory=dict)
+    logged: Mapping[str, float] = field(default_factory=dict)
+    heads: Sequence[HeadStats] = ()
+
+
+def make_frame(step: int, *measured: Any, **more: Any) -> Frame:
+    """One network's, from the fields of `Measurements`."""
+    return make_frames(step, [Measurements(*measured, **more)])[0]
+
+
+def make_frames(step: int, networks: Sequence[Measurements]) -> list[Frame]:
+    """Of networks with the same layers, worked out as if they were one long network."""
+    layers: Arrays = {}
     units: Arrays = {"firing_rate": np.empty(0, np.float32), "state": np.empty(0, np.uint8)}
-    pictures = dict(pictures or {})
+    if stats := [layer for network in networks for layer in network.layers]:
+        layers, units = _from_stats(stats)
+    each = (_split(own, len(networks)) for own in (layers, units))
+    return [_frame(step, *own) for own in zip(networks, *each, strict=True)]
+
+
+def _split(arrays: Arrays, parts: int) -> list[Arrays]:
+    rows = {name: own.reshape(parts, len(own) // parts) for name, own in arrays.items()}
+    return [{name: own[part] for name, own in rows.items()} for part in range(parts)]
+
+
+def _frame(step: int, network: Measurements, by_layer: Arrays, units: Arrays) -> Frame:
+    weights, pictures = network.weights, dict(network.pictures)
     known = {name: np.array(weights[name], float) for name in OF_OUTPUT_LAYER if name in weights}
-    if layers:
-        found, units = _from_stats(layers)
-        found |= {name: values[:-1] for name, values in known.items()}
-        by_layer = dict.fromkeys(BY_LAYER, np.full(len(layers), np.nan)) | found
-        histograms = [own.histograms for own in layers if own.histograms is not None]
-        if len(histograms) == len(layers):
-            pictures["pre_histogram"], pictures["out_histogram"] = np.stack(histograms, axis=1)
-    overall = {**overall, **{f"output_{name}": values[-1] for name, values in known.items()}}
-    each = [own.metrics() for own in heads]
+    if layers := network.layers:
+        by_layer |= {name: values[:-1] for name, values in known.items()}
+        by_layer = dict.fromkeys(BY_LAYER, np.full(len(layers), np.nan)) | by_layer
+        if all(own.histogram is not None for own in layers):
+            pictures["pre_histogram"] = np.array([own.histogram for own in layers])
+    overall = {**network.overall, **{f"output_{name}": own[-1] for name, own in known.items()}}
+    each = [own.metrics() for own in network.heads]
     by_head = {name: np.concatenate([own[name] for own in each]) for name in BY_HEAD if each}
-    return Frame(step, _finite(overall), by_layer, units, pictures, _finite(logged or {}), by_head)
+    logged = _finite(network.logged)
+    return Frame(step, _finite(overall), by_layer, units, pictures, logged, by_head)
 
 
 def _finite(values: Mapping[str, float]) -> dict[str, float]:
-    return {name: float(value) if np.isfinite(value) else np.nan for name, value in values.items()}
+    return {name: float(own) if math.isfinite(own) else np.nan for name, own in values.items()}
 
 
 def _from_stats(stats: Sequence[LayerStats]) -> tuple[Arrays, Arrays]:
@@ -58,8 +80,8 @@ def _from_stats(stats: Sequence[LayerStats]) -> tuple[Arrays, Arrays]:
         return np.add.reduceat(per_unit, starts, axis=-1, dtype=float) / sizes
 
     with np.errstate(all="ignore"):
-        zero, flat, saturated, off = np.hstack([own.counts for own in stats]) / rows
-        means = np.hstack([own.totals for own in stats]) / rows
+        zero, flat, saturated, off = np.concatenate([own.counts for own in stats], 1) / rows
+        means = np.concatenate([own.totals for own in stats], 1) / rows
         pre, mean, size, square = means
         dormant = size <= DORMANT * np.repeat(by_layer(size), sizes)
         per_unit = {
@@ -81,7 +103,7 @@ def _from_stats(stats: Sequence[LayerStats]) -> tuple[Arrays, Arrays]:
         fixed = np.array([own.signal for own in stats])
         layers["signal"] = np.where(np.isnan(fixed), np.sqrt(layers["signal"]), fixed)
         layers["act_max"] = np.array([own.peak for own in stats])
-        alike = groupby((own.sample for own in stats), key=np.shape)
+        alike = groupby((own.sample for own in stats), key=lambda own: own.shape)
         layers["duplicates"] = np.hstack([_duplicates(np.array([*own])) for _, own in alike])
         # NaN compares false, so a diverged layer would read as 0% or 100% dead. It is neither.
         broken = ~np.isfinite(by_layer(means.sum(axis=0)))
@@ -109,7 +131,9 @@ def _from_stats(stats: Sequence[LayerStats]) -> tuple[Arrays, Arrays]:
 
 def _duplicates(samples: np.ndarray) -> np.ndarray:
     """Of (layers, rows, units). Copies lie side by side once units are sorted by their totals."""
-    ordered = np.take_along_axis(samples, samples.sum(axis=1, keepdims=True).argsort(), axis=2)
-    gaps = np.abs(ordered[..., 1:] - ordered[..., :-1]).max(axis=1)
-    ranges = np.abs(ordered[..., 1:] - ordered[:, :1, 1:]).max(axis=1)
-    return (gaps <= COPY * ranges).sum(axis=1) / samples.shape[2]
+    layers, rows, units = samples.shape
+    order = samples.sum(axis=1).argsort() + units * np.arange(layers)[:, None]
+    ordered = samples.swapaxes(0, 1).reshape(rows, -1).take(order, axis=1)
+    gaps = np.abs(ordered[..., 1:] - ordered[..., :-1]).max(axis=0)
+    ranges = np.abs(ordered - ordered[0]).max(axis=0)[:, 1:]
+    return (gaps <= COPY * ranges).sum(axis=1) / units

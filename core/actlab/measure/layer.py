@@ -53,7 +53,7 @@ class LayerStats:
     totals: np.ndarray  # (4, units): of pre-activations, outputs, |outputs| and outputs²
     peak: float  # the largest output
     sample: np.ndarray  # (SAMPLE_ROWS, units) pre-activations
-    histograms: np.ndarray | None = None  # (2, BINS): of pre-activations and of outputs
+    histogram: np.ndarray | None = None  # (BINS,): of the pre-activations
     gradient: GradientStats = field(default_factory=GradientStats)  # at the pre-activations
     rank: float = math.nan
     signal: float = math.nan  # set by `fix_signal`
@@ -65,7 +65,7 @@ class LayerStats:
     def empty(cls, curve: Curve, units: int) -> Self:
         """For a layer that did not run: its metrics come out as missing."""
         counts, totals, sample = (np.zeros((rows, units)) for rows in (len(REGIONS), 4, 1))
-        return cls(curve, 0, 0, counts, totals, math.nan, sample, np.zeros((2, BINS), np.float32))
+        return cls(curve, 0, 0, counts, totals, math.nan, sample, np.zeros(BINS, np.float32))
 
     def fix_signal(self) -> None:
         """Take `signal` from the rows so far. Across steps, moving biases would pass for signal."""
@@ -74,6 +74,10 @@ class LayerStats:
                 _, mean, _, square = self.totals / self.rows
                 self.signal = math.sqrt(np.maximum(square - mean**2, 0).mean())
 
+    def recount(self, counts: np.ndarray, rows: int) -> None:
+        """Take the counts from more rows than the rest. `examples` stays the lesser number."""
+        self.counts, self.totals, self.rows = counts, self.totals * (rows / self.rows), rows
+
     def merge(self, later: Self) -> None:
         self.rows += later.rows
         self.examples += later.examples
@@ -81,8 +85,8 @@ class LayerStats:
         self.totals = self.totals + later.totals
         self.peak = float(np.maximum(self.peak, later.peak))
         self.sample = later.sample
-        if later.histograms is not None:
-            self.histograms = later.histograms + (0 if self.histograms is None else self.histograms)
+        if later.histogram is not None:
+            self.histogram = later.histogram + (0 if self.histogram is None else self.histogram)
         self.gradient.merge(later.gradient)
         self.rank = later.rank if math.isnan(self.rank) else self.rank
         self.signal = self.signal if math.isnan(later.signal) else later.signal

@@ -33,21 +33,19 @@ class Reduction:
 
     def stats(self, arrays: list[np.ndarray]) -> list[LayerStats]:
         sums, extremes, sample, *pictured = arrays
-        pre, first, offsets, squares, sizes, *below = sums.swapaxes(0, 1)  # (chunks, layers, units)
+        pre, first, offsets, squares, sizes = sums.swapaxes(0, 1)[:5]  # (chunks, layers, units)
         rows, scale = np.reshape(self.sizes, (-1, 1, 1)), extremes[:, 1, :, None]
         with np.errstate(all="ignore"):
             means = (offsets + rows * first) / scale
             squares = (squares + first * (2 * offsets + rows * first)) / scale**2
             sizes = means if self.curve.low >= 0 and not self.exact_zeros else sizes / scale
             totals = np.array([pre, means, sizes, squares]).sum(axis=1).swapaxes(0, 1)
-        total, counted = sum(self.sizes), [own.sum(axis=0) for own in below]
-        counts = _regions(self.curve, counted[: len(self.curve.segments) - 1], total, totals[:, 0])
+        total, counted = sum(self.sizes), sums[:, 5:].sum(axis=0)
+        counts = count_regions(self.curve, counted[: len(self.curve.segments) - 1], total)
         if self.exact_zeros:  # where it is zero it is off, whatever its curve says
             counts[:, 0] = counted[-1]
             counts[:, [1, 3]] = np.maximum(counts[:, [1, 3]], counts[:, :1])
-        pictures = (
-            _histograms(pictured[0], pictured[1], self.curve) if pictured else [None] * len(counts)
-        )
+        pictures = _histograms(*pictured) if pictured else [None] * len(counts)
         parts = zip(
             counts, totals, extremes[:, 0].max(axis=0).tolist(), sample, pictures, strict=True
         )
@@ -76,22 +74,21 @@ def reduce_layers(
         extremes.append(torch.stack([peak, scale]))
         sizes.append(y.shape[1] * y.shape[3])
     rows = max(1, HISTOGRAM_VALUES // pre.shape[2])
-    samples = [(pre, SAMPLE_ROWS), *[(pre, rows), (out, rows)] * histograms]
-    kept = [at_least_single(some_rows(*own)).clone() for own in samples]
+    samples = [SAMPLE_ROWS, *[rows] * histograms]
+    kept = [at_least_single(some_rows(pre, count)).clone() for count in samples]
     return Reduction(curve, sizes, exact_zeros, [torch.stack(sums), torch.stack(extremes), *kept])
 
 
-def measure_layers(pre: Tensor, out: Tensor, curve: Curve, *, histograms: bool) -> list[LayerStats]:
-    """At once, of (layers, rows, units)."""
-    reduced = reduce_layers(pre[..., None], out[..., None], curve, histograms=histograms)
-    return reduced.stats(read(reduced.tensors))
+def count_below(pre: Tensor, curve: Curve) -> Tensor:
+    """Only the counts of a stack, for `count_regions`: (ends of segments, layers, units)."""
+    below = _below(pre, curve, torch.empty_like(pre))
+    return torch.stack(below) if below else pre.new_empty(0, len(pre), pre.shape[2])
 
 
-def count_regions(pre: Tensor, curve: Curve) -> np.ndarray:
-    """Rows on which each unit lay in each region: (rows, units) to (REGIONS, units)."""
-    stack = pre[None, ..., None]
-    below = read(_below(stack, curve, torch.empty_like(stack)))
-    return _regions(curve, below, len(pre), np.empty((1, pre.shape[1])))[0]
+def count_regions(curve: Curve, below: np.ndarray, rows: int) -> np.ndarray:
+    """Rows on which each unit lay in each region: (layers, REGIONS, units)."""
+    counts = np.concatenate([below, np.full((1, *below.shape[1:]), rows)])
+    return _region_matrix(curve.segments) @ counts.swapaxes(0, 1)
 
 
 def some_rows(stack: Tensor, count: int) -> Tensor:
@@ -126,12 +123,13 @@ def effective_rank(out: Tensor) -> float:
 
 
 def _chunks(stack: Tensor) -> Iterator[Tensor]:
-    most = CPU_CHUNK if stack.is_cpu else CHUNK
-    if stack.numel() <= most:
+    """Cut by one layer's size, so that its sums do not depend on the layers beside it."""
+    most, each = CPU_CHUNK if stack.is_cpu else CHUNK, math.prod(stack.shape[1:])
+    if each <= most:
         yield stack
         return
-    for part in stack.split(max(1, most * stack.shape[1] // stack.numel()), dim=1):
-        yield from part.split(max(1, 2 * most * part.shape[3] // part.numel()), dim=3)
+    for part in stack.split(max(1, most * stack.shape[1] // each), dim=1):
+        yield from part.split(max(1, 2 * most // math.prod(part.shape[1:3])), dim=3)
 
 
 def _sum(stack: Tensor) -> Tensor:
@@ -145,11 +143,6 @@ def _below(pre: Tensor, curve: Curve, work: Tensor) -> list[Tensor]:
     return [_sum(compare(pre, end, out=work)) for compare, end in ends]
 
 
-def _regions(curve: Curve, below: list[np.ndarray], rows: int, like: np.ndarray) -> np.ndarray:
-    """(layers, REGIONS, units), from counts that are each (layers, units), as `like` is."""
-    return _region_matrix(curve.segments) @ np.stack([*below, np.full_like(like, rows)], axis=1)
-
-
 @lru_cache(maxsize=256)
 def _region_matrix(segments: tuple) -> np.ndarray:
     """Turns counts below each segment's end into counts in each region."""
@@ -157,11 +150,8 @@ def _region_matrix(segments: tuple) -> np.ndarray:
     return -np.diff(inside, axis=1, append=0)
 
 
-def _histograms(pre: np.ndarray, out: np.ndarray, curve: Curve) -> np.ndarray:
-    """(layers, 2, BINS). NaN goes into one more bin, which is dropped."""
-    counts = []
-    for values, (low, high) in ((pre, (-REACH, REACH)), (out, curve.span)):
-        places = ((values - low) * (BINS / (high - low))).clip(0, BINS - 1)
-        bins = np.where(np.isnan(places), BINS, places).astype(np.intp).reshape(len(values), -1)
-        counts.append([np.bincount(own, minlength=BINS)[:BINS] for own in bins])
-    return np.array(counts, dtype=np.float32).swapaxes(0, 1)
+def _histograms(pre: np.ndarray) -> np.ndarray:
+    """(layers, BINS). NaN goes into one more bin, which is dropped."""
+    places = ((pre + REACH) * (BINS / (2 * REACH))).clip(0, BINS - 1)
+    bins = np.fmin(places, BINS, out=places).astype(np.intp).reshape(len(pre), -1)
+    return np.array([np.bincount(own, minlength=BINS)[:BINS] for own in bins], dtype=np.float32)

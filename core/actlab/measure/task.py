@@ -45,24 +45,65 @@ class TaskStats:
         self._values[name] = value
 
 
-def loss_of(prediction: Tensor, y: Tensor, loss: str) -> float:
-    """The mean loss of (rows, outputs) against classes (rows,) or numbers (rows, outputs)."""
+# These three take (..., outputs, rows) in float64, with classes (..., rows) or numbers like it. Any
+# leading axis is of networks. Sums run along the rows first, so no network's depends on another's.
+
+
+@np.errstate(all="ignore")
+def losses(prediction: np.ndarray, y: np.ndarray, loss: str) -> np.ndarray:
     if loss == "cross_entropy":
-        # Classes go first: softmax along a short last axis is several times slower.
-        logits = prediction.T.double().contiguous()
-        return -float(logits.log_softmax(0).gather(0, y[None]).mean())
-    return float(functional.mse_loss(prediction.double(), as_numbers(y, prediction.shape[1])))
+        logits = prediction - prediction.max(-2, keepdims=True)
+        right = np.take_along_axis(logits, y[..., None, :], -2)[..., 0, :]
+        return (np.log(np.exp(logits).sum(-2)) - right).mean(-1)
+    if y.ndim < prediction.ndim:
+        y = y[..., None, :] == np.arange(prediction.shape[-2])[:, None]
+    return _mean(np.square(prediction - y))
+
+
+@np.errstate(all="ignore")
+def scores(prediction: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Accuracy for classes and R² for numbers; NaN once the network has diverged."""
+    if y.ndim < prediction.ndim:
+        found = (prediction.argmax(-2) == y).mean(-1)
+    else:
+        found = 1 - _mean(np.square(prediction - y)) / y.var(-1, dtype=float).mean(-1)
+    return np.where(np.isfinite(prediction).all((-2, -1)), found, np.nan)
+
+
+@np.errstate(all="ignore")
+def output_ranges(prediction: np.ndarray) -> dict[str, np.ndarray]:
+    """Of what goes into the loss."""
+    signal = np.sqrt(prediction.var(-1).mean(-1))
+    return {
+        "output_min": prediction.min((-2, -1)),
+        "output_max": prediction.max((-2, -1)),
+        "output_signal": signal if prediction.shape[-1] > 1 else signal * np.nan,
+        "output_sum_gap": np.abs(prediction.sum(-2) - 1).max(-1),  # 0 after a softmax
+    }
+
+
+def _mean(values: np.ndarray) -> np.ndarray:
+    return values.mean(-1).mean(-1)
+
+
+# The same of one network's (rows, outputs), with classes (rows,) or numbers (rows, outputs).
+
+
+def loss_of(prediction: Tensor, y: Tensor, loss: str) -> float:
+    return float(losses(_columns(prediction), _columns(y), loss))
 
 
 def score_of(prediction: Tensor, y: Tensor) -> float:
-    """Accuracy for classes and R² for numbers; NaN once the network has diverged."""
-    values = prediction.double().cpu().numpy()  # NumPy's argmax is ten times faster on few classes
-    if not np.isfinite(values).all():
-        return math.nan
-    if not y.is_floating_point():
-        return np.count_nonzero(values.argmax(1) == y.cpu().numpy()) / len(y)
-    error = (prediction.double() - y).square().mean()
-    return float(1 - error / y.double().var(0, correction=0).mean())
+    return float(scores(_columns(prediction), _columns(y)))
+
+
+def output_range(prediction: Tensor) -> dict[str, float]:
+    return {name: float(own) for name, own in output_ranges(_columns(prediction)).items()}
+
+
+def _columns(rows: Tensor) -> np.ndarray:
+    values = on_host(rows) if rows.ndim > 1 or rows.is_floating_point() else rows.cpu()
+    return np.ascontiguousarray(values.numpy().T)
 
 
 def input_scale(x: Tensor) -> dict[str, float]:
@@ -90,18 +131,6 @@ def target_scale(y: Tensor, outputs: int) -> dict[str, float]:
         return {"target_min": 0.0, "target_max": 1.0, "target_rms": math.sqrt(1 / outputs)}
     rms = float(y.double().square().mean().sqrt())
     return {"target_min": float(y.min()), "target_max": float(y.max()), "target_rms": rms}
-
-
-def output_range(prediction: Tensor) -> dict[str, float]:
-    """Of what goes into the loss: (rows, outputs)."""
-    wide = prediction.double()
-    signal = float((wide - wide.mean(0)).square().mean().sqrt()) if len(wide) > 1 else math.nan
-    return {
-        "output_min": float(wide.min()),
-        "output_max": float(wide.max()),
-        "output_signal": signal,
-        "output_sum_gap": float((wide.sum(1) - 1).abs().max()),  # 0 after a softmax
-    }
 
 
 def as_numbers(y: Tensor, outputs: int) -> Tensor:
