@@ -21,6 +21,11 @@ Dropout = nn.modules.dropout._DropoutNd  # the base of every dropout module
 fused_adam = torch._fused_adam_  # the kernel behind torch.optim.Adam(fused=True)
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` in float32 by oneDNN, where PyTorch itself would call MKL."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
 def untraced(function: Callable, *args: Any) -> Any:
     """Call it where no mode sees its operations: selective checkpointing counts those it does."""
     with torch._C.DisableTorchFunction():

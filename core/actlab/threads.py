@@ -11,6 +11,12 @@ _original: list[int] = []  # the count before the first of them, for each use th
 _own = threading.local()  # `count` is what this Python thread's innermost use has set
 
 
+def allowed_threads() -> int:
+    """The caller's own count, whatever other Python threads have set for a while."""
+    with _counting:
+        return getattr(_own, "count", None) or [*_original, torch.get_num_threads()][0]
+
+
 @contextmanager
 def threads(count: int) -> Iterator[None]:
     """PyTorch uses `count` threads inside, and afterwards as many as before."""

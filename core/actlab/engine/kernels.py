@@ -8,18 +8,19 @@ ALIGN, and members share a call only where that changes nothing.
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache, partial
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from actlab.private_torch import no_function_modes
+from actlab.private_torch import no_function_modes, onednn_linear
 from actlab.threads import threads
 
 ALIGN = 64  # elements: a multiple of two vector registers on every CPU
 EVIDENCE = 1024  # results to compare before trusting a shared call
+LARGE_PRODUCT = 1 << 21  # multiplications, above which oneDNN repays its 10 µs a call
 
 Call = Callable[[], Any]
 
@@ -45,6 +46,10 @@ def run(calls: Iterable[Call]) -> None:
 
 def bind(kernel: Callable[..., Any], out: Tensor, *inputs: Tensor, **options: Any) -> list[Call]:
     """Calls of a product, sum or softmax: one for all members, or one each."""
+    if kernel in (torch.bmm, torch.baddbmm) and _suits_onednn(out, *inputs):
+        *bias, x, y = inputs
+        biases = bias[0][:, 0] if bias else [None] * len(out)
+        return [partial(_by_onednn, *own) for own in zip(out, x, y.mT, biases, strict=True)]
     if kernel is torch.bmm and not out.is_contiguous() and out[0].numel() % ALIGN == 0:
         staged = out.new_empty(out.shape)  # BLAS takes a whole batch only into one block
         return [*bind(kernel, staged, *inputs), partial(out.copy_, staged)]
@@ -59,6 +64,26 @@ def bind_elementwise(kernel: Callable[..., Any], *tensors: Tensor, leak: float) 
     whole = not tensors[0].is_cpu or tensors[0][0].numel() % ALIGN == 0
     groups = [tensors] if whole else zip(*(tensor.split(1) for tensor in tensors), strict=True)
     return [partial(kernel, torch.ops.aten, *group, leak) for group in groups]
+
+
+def _suits_onednn(out: Tensor, *inputs: Tensor) -> bool:
+    """On AMD's CPUs MKL leaves AVX-512 unused, and a large product takes up to twice as long."""
+    *bias, x, _ = inputs
+    sizes = (*out.shape[1:], x.shape[2])
+    large = math.prod(sizes) > LARGE_PRODUCT and min(sizes) >= 32
+    plain = out.is_cpu and out.dtype == torch.float32 and not (bias and bias[0].shape[1] > 1)
+    return large and plain and _amd_with_avx512()
+
+
+@cache
+def _amd_with_avx512() -> bool:
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    found = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
+    return found and torch.backends.mkldnn.is_available()
+
+
+def _by_onednn(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    out.copy_(onednn_linear(x, weight, bias))
 
 
 def _one_each(
@@ -87,12 +112,16 @@ def _shareable(
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
-    """Threads split sums differently, and on busy cores they are several times slower. Nor may the
-    caller's autocast or default device reach the engine."""
+def isolated(thread_count: int) -> Iterator[None]:
+    """Where the engine works: the caller's autocast and default device do not reach it."""
     no_autocast = torch.autocast("cpu", enabled=False)
-    with threads(1), torch.inference_mode(), no_autocast, no_function_modes():
+    with threads(thread_count), torch.inference_mode(), no_autocast, no_function_modes():
         yield
+
+
+def one_thread() -> AbstractContextManager[None]:
+    """Threads split sums differently, and on busy cores they are several times slower."""
+    return isolated(1)
 
 
 @contextmanager

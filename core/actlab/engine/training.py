@@ -12,7 +12,7 @@ from actlab.diagnose.units import LONG_RUN
 from actlab.engine import pictures, weights
 from actlab.engine.evaluator import Evaluator
 from actlab.engine.group import Detail
-from actlab.engine.kernels import flushing_denormals, one_thread
+from actlab.engine.kernels import flushing_denormals, isolated, one_thread
 from actlab.engine.loop import Loop, Member, status_after
 from actlab.engine.modules import curve_of
 from actlab.engine.population import Population
@@ -20,6 +20,7 @@ from actlab.engine.spec import PopulationSpec
 from actlab.recording import STATES, Frame, Layer, Recording, Setup, Status
 from actlab.settings.experiment import Experiment
 from actlab.settings.schedule import default_frames, frame_steps
+from actlab.threads import allowed_threads
 
 DETAIL_EVERY = 10  # frames
 RESPONSE_BUDGET = 100_000  # units × frames with responses in every frame; then in every tenth
@@ -30,6 +31,7 @@ class Training(Loop[Experiment]):
 
     A `bare` training keeps no pictures, ranks or weights: it is for runs that only need a verdict.
     Without `replay`, pictures are only in every tenth frame and the last.
+    A network too large to share a population uses as many threads as the caller allows PyTorch.
     """
 
     def __init__(
@@ -44,6 +46,8 @@ class Training(Loop[Experiment]):
         self.spec = spec = PopulationSpec.of(experiments[0])
         spec.check_resources(len(experiments))
         self._bare, self._replay = bare, replay
+        alone = len(experiments) == spec.members_in_cache == 1 and spec.device == "cpu"
+        self.threads = allowed_threads() if alone else 1
         schedule = frame_steps(spec.steps, max(2, frames or default_frames(spec.steps)))
         with one_thread():
             super().__init__([Member(e, Recording(self._setup(e))) for e in experiments], schedule)
@@ -149,7 +153,7 @@ class Training(Loop[Experiment]):
         self._active = [self._active[index] for index in left]
 
     def _working(self) -> AbstractContextManager[object]:
-        return one_thread()
+        return isolated(self.threads)
 
     def _set_lr(self, index: int, lr: float) -> None:
         self.population.set_lr(index, lr)
