@@ -131,7 +131,7 @@ def parallel_map(
     first = list(islice(jobs, 2))
     members = [own for chunk in first for own in chunk.values()]
     count = cores() - 1 if helpers and len(first) > 1 and all(map(_can_share, members)) else 0
-    if count and isinstance(members[0], Task):
+    if count or scheduler:  # other processes have the other cores
         work = partial(_on_one_thread, work)
     with ExitStack() as stack:
         pools = [stack.enter_context(_dask(work, scheduler) if scheduler else _this_process(work))]
