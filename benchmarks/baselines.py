@@ -1,63 +1,83 @@
-"""The same jobs as a PyTorch user would write them, each at its best."""
+"""The same jobs as a PyTorch user would write them, each at its best.
+
+A rival takes its frames at our steps. In one, all training rows go forward, as dead units need, and
+it logs five numbers a layer. The gradient is the last batch's, which costs nothing.
+"""
 
 import copy
+import multiprocessing
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import partial
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cache, partial
 from itertools import product
 
+import loky
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from actlab.settings.schedule import frame_steps
+from actlab.threads import threads
 from benchmarks import plain
 from benchmarks.timing import side_by_side
 
+CORES = loky.cpu_count()
+
 Job = Callable[[], object]
+Members = Sequence[plain.Settings]
 
 
-def loop(settings: plain.Settings, logging: str = "", *, fused: bool = False) -> None:
-    """`logging` is "", "hooks" or "tensorboard": five numbers a layer, at every step."""
-    settings = plain.DEFAULTS | settings
+def loops(members: Members, *, frames: int, fused: bool, tensorboard: bool = False) -> None:
+    """One after another. With no frames, they log nothing."""
+    for settings in members:
+        log: list[tuple[str, float, int]] = []
+        with ExitStack() as stack:
+            record: Callable[..., None] = lambda *entry, log=log: log.append(entry)  # noqa: E731
+            if tensorboard:
+                from torch.utils.tensorboard import SummaryWriter
+
+                folder = stack.enter_context(tempfile.TemporaryDirectory())
+                record = stack.enter_context(SummaryWriter(folder)).add_scalar
+            _loop(plain.DEFAULTS | settings, frames, fused, record)
+
+
+def _loop(settings: plain.Settings, frames: int, fused: bool, record: Callable[..., None]) -> None:
     x, y, _, _ = plain.rows(settings, settings.get("seed", 0))
     model = plain.untrained(settings, settings.get("seed", 0))
     optimizer = plain.OPTIMIZERS[settings["optimizer"]](
         model.parameters(), lr=settings["lr"], fused=fused
     )
-    linears = [module for module in model if isinstance(module, nn.Linear)][:-1]
-    log: list[tuple[str, float, int]] = []
-    record: Callable[..., None] = lambda *entry: log.append(entry)  # noqa: E731
-    with tempfile.TemporaryDirectory() as folder:
-        if logging == "tensorboard":
-            from torch.utils.tensorboard import SummaryWriter
 
-            writer = SummaryWriter(folder)
-            record = writer.add_scalar
+    def hook(layer: int, step: int, module: nn.Module, inputs: object, output: Tensor) -> None:
+        zero = output == 0
+        record(f"sparsity/{layer}", zero.float().mean().item(), step)
+        record(f"dead/{layer}", zero.all(0).float().mean().item(), step)
+        record(f"mean/{layer}", output.mean().item(), step)
+        record(f"std/{layer}", output.std().item(), step)
 
-        def hook(layer: int, module: nn.Module, inputs: object, output: Tensor) -> None:
-            output = output.detach()
-            zero = output == 0
-            record(f"sparsity/{layer}", zero.float().mean().item(), step)
-            record(f"dead/{layer}", zero.all(0).float().mean().item(), step)
-            record(f"mean/{layer}", output.mean().item(), step)
-            record(f"std/{layer}", output.std().item(), step)
+    def frame(step: int) -> None:
+        with torch.no_grad(), ExitStack() as hooks:
+            for layer, activation in enumerate(model[1::2]):
+                hooks.enter_context(activation.register_forward_hook(partial(hook, layer, step)))
+            record("loss", F.cross_entropy(model(x), y).item(), step)
+        for layer, linear in enumerate(model[:-1:2] if step else ()):
+            record(f"gradient/{layer}", linear.weight.grad.norm().item(), step)
 
-        for layer, activation in enumerate(model[1::2] if logging else ()):
-            activation.register_forward_hook(partial(hook, layer))
-        batches = plain.batches(len(x), settings["batch_size"])
-        for step in range(settings["steps"]):
+    due = set(frame_steps(settings["steps"], frames) if frames else ())
+    batches = plain.batches(len(x), settings["batch_size"])
+    for step in range(settings["steps"] + 1):
+        if step:
             rows = next(batches)
             optimizer.zero_grad()
             F.cross_entropy(model(x[rows]), y[rows]).backward()
-            for layer, linear in enumerate(linears if logging else ()):
-                if linear.weight.grad is not None:
-                    record(f"gradient/{layer}", linear.weight.grad.norm().item(), step)
             optimizer.step()
-        if logging == "tensorboard":
-            writer.close()
+        if step in due:
+            frame(step)
 
 
-def ensemble(members: Sequence[plain.Settings], frames: int, *, size: int, fused: bool) -> None:
+def ensemble(members: Members, *, frames: int, size: int, fused: bool) -> None:
     """`torch.func.vmap` over stacked networks, `size` at a time, each with its own rate."""
     for start in range(0, len(members), size):
         _ensemble([plain.DEFAULTS | own for own in members[start : start + size]], frames, fused)
@@ -81,19 +101,23 @@ def _ensemble(members: list[plain.Settings], frames: int, fused: bool) -> None:
         loss = F.cross_entropy(logits.mT, y.expand(len(logits), -1)) * len(logits)
         return torch.autograd.grad(loss, list(params.values()))
 
+    @torch.no_grad()
     def frame() -> list[Tensor]:
         outputs: list[Tensor] = []
         hidden = x.expand(len(members), -1, -1)
-        with torch.no_grad():
-            for index in range(0, len(skeleton) - 1, 2):
-                weight, bias = params[f"{index}.weight"], params[f"{index}.bias"]
-                hidden = skeleton[index + 1](torch.baddbmm(bias[:, None], hidden, weight.mT))
+        for index in range(0, len(skeleton), 2):
+            weight, bias = params[f"{index}.weight"], params[f"{index}.bias"]
+            hidden = torch.baddbmm(bias[:, None], hidden, weight.mT)
+            if index + 1 < len(skeleton):
+                hidden = skeleton[index + 1](hidden)
                 zero = hidden == 0
                 outputs += [zero.float().mean((1, 2)), zero.all(1).float().mean(1)]
                 outputs += [hidden.mean((1, 2)), hidden.std((1, 2))]
-        return outputs + [own.flatten(1).norm(dim=1) for own in gradients(x, y)[::2]]
+        losses = F.cross_entropy(hidden.mT, y.expand(len(hidden), -1), reduction="none")
+        norms = [own.grad.flatten(1).norm(dim=1) for own in targets[::2] if own.grad is not None]
+        return [*outputs, losses.mean(1), *norms]
 
-    due = set(torch.linspace(0, first["steps"], frames).int().tolist())
+    due = set(frame_steps(first["steps"], frames))
     batches, log = plain.batches(len(x), first["batch_size"]), [frame()]
     for step in range(1, first["steps"] + 1):
         rows = next(batches)
@@ -108,17 +132,40 @@ def _ensemble(members: list[plain.Settings], frames: int, fused: bool) -> None:
             log.append(frame())
 
 
-def at_its_best(job: Callable[..., None], trial: Callable[..., None], **options: Sequence) -> Job:
-    """`job` with the thread count, optimizer kernel and other options that `trial` runs best on."""
-
-    def bound(function: Callable[..., None], threads: int, chosen: dict) -> None:
-        torch.set_num_threads(threads)
-        function(**chosen)
-
+def at_its_best(
+    job: Callable[..., None], members: Members, frames: int, tried: int = 256, **options: Sequence
+) -> Job:
+    """`job` with the processes, threads, optimizer kernel and other options that are fastest in a
+    shorter trial of `tried` members, which has about the same share of frames."""
+    steps = (plain.DEFAULTS | members[0])["steps"]
+    some = members[:tried]
+    short = 30 if len(some) > 100 else 100
+    trial = [own | {"steps": short} for own in some], frames and max(2, frames * short // steps)
+    layouts = [(1, CORES), (min(CORES, len(members)), 1)]  # of processes and threads
     options = {"fused": (False, True), **options}
     candidates = [
-        (threads, dict(zip(options, values, strict=True)))
-        for threads, *values in product((1, 2), *options.values())
+        partial(_spread, partial(job, **dict(zip(options, values, strict=True))), *layout)
+        for layout, *values in product(layouts, *options.values())
     ]
-    times = side_by_side({str(n): partial(bound, trial, *own) for n, own in enumerate(candidates)})
-    return partial(bound, job, *candidates[int(min(times, key=times.__getitem__))])
+    if len(members) > 1:  # its processes are started beforehand, as ours are
+        _spread(candidates[0].args[0], CORES, 1, *trial)
+    times = side_by_side({str(n): partial(own, *trial) for n, own in enumerate(candidates)})
+    return partial(candidates[int(min(times, key=times.__getitem__))], members, frames)
+
+
+def _spread(
+    job: Callable[..., None], processes: int, count: int, members: Members, frames: int
+) -> None:
+    work = partial(_with_threads, partial(job, frames=frames), count)
+    shares = [members[first::processes] for first in range(processes)]
+    list((map if processes == 1 else _pool().map)(work, shares))
+
+
+def _with_threads(job: Callable[[Members], None], count: int, members: Members) -> None:
+    with threads(count):
+        job(members)
+
+
+@cache
+def _pool() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(CORES, multiprocessing.get_context("spawn"))

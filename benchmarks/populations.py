@@ -4,71 +4,62 @@ import os
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import partial
+from unittest.mock import patch
 
 import actlab
 from actlab.settings.grid import parse_values, usual
-from benchmarks import baselines, plain
-from benchmarks.timing import heading, row, seconds, side_by_side
+from actlab.settings.schedule import FRAMES, VERDICT_FRAMES
+from benchmarks.baselines import Job, at_its_best, ensemble, loops
+from benchmarks.timing import against, heading, row, seconds, side_by_side
 
 NETWORK = {"dataset": "circles", "depth": 6, "width": 32}
 ACTIVATIONS = ["relu", "sigmoid", "tanh", "leaky_relu", "swish", "gelu", "elu", "selu"]
+AXES = {name: parse_values(name, usual(name)) for name in ("init_scale", "lr")}
 
 
-def loops(members: Sequence[plain.Settings], logging: str) -> baselines.Job:
-    def each(members: Sequence[plain.Settings], fused: bool) -> None:
-        for settings in members:
-            baselines.loop(settings, logging, fused=fused)
-
-    return baselines.at_its_best(
-        partial(each, members), partial(each, [members[0] | {"steps": 150}])
-    )
-
-
-def vmap(members: Sequence[plain.Settings], frames: int, sizes: Sequence[int]) -> baselines.Job:
-    """Its options are chosen on a shorter job with the same share of frames."""
-    shorter = max(5, members[0]["steps"] // 200)
-    trial = [own | {"steps": own["steps"] // shorter} for own in members]
-    return baselines.at_its_best(
-        partial(baselines.ensemble, members, frames),
-        partial(baselines.ensemble, trial, max(1, frames // shorter)),
-        size=sizes,
-    )
+def race(job: str, ours: Callable[[], object], rivals: dict[str, tuple[Job, float]]) -> float:
+    """Each rival comes with our target against it. Returns our time."""
+    times = side_by_side({"ours": ours} | {name: own for name, (own, _) in rivals.items()})
+    for name, (_, target) in rivals.items():
+        ratio = against(times[name] / times["ours"], target)
+        row(job, f"{times['ours']:.2f} s", name, f"{times[name]:.2f} s", *ratio)
+    return times["ours"]
 
 
-def race(job: str, ours: Callable[[], object], rivals: dict[str, baselines.Job]) -> None:
-    times = side_by_side({"ours": ours, **rivals})
-    for name in rivals:
-        ratio = times[name] / times["ours"]
-        row(job, f"{times['ours']:.2f} s", name, f"{times[name]:.2f} s", f"{ratio:.1f}×")
+def compare(steps: int, **axes: Sequence) -> list[str]:
+    runs = actlab.compare(actlab.Experiment(**NETWORK, steps=steps), **axes)
+    return [run.verdict for run in runs]
 
 
-def compare(experiment: actlab.Experiment, **axes: Sequence) -> list[str]:
-    return [run.verdict for run in actlab.compare(experiment, **axes)]
+def sweep(steps: int, **axes: Sequence) -> None:
+    actlab.sweep(actlab.Experiment(**NETWORK, steps=steps), **AXES | axes)
 
 
 def main() -> None:
+    first = seconds(partial(sweep, 300))
+    heading(["Job", "Ours", "Against", "Theirs", "Ratio", "Target"])
     base = NETWORK | {"steps": 300}
-    axes = {name: parse_values(name, usual(name)) for name in ("init_scale", "lr")}
-    sweep = partial(actlab.sweep, actlab.Experiment(**base))
-    print(f"The first map, while its helper process starts: {seconds(lambda: sweep(**axes)):.2f} s")
-
-    heading(["Job", "Ours", "Against", "Theirs", "Ratio"])
-    cells = [base | {"init_scale": s, "lr": lr} for s in axes["init_scale"] for lr in axes["lr"]]
-    rivals = {"plain loops": loops(cells, ""), "vmap": vmap(cells, 5, (32, 64, 256))}
-    race("16×16 map, 300 steps", lambda: sweep(**axes), rivals)
+    cells = [base | {"init_scale": s, "lr": lr} for s in AXES["init_scale"] for lr in AXES["lr"]]
+    rivals = {
+        "`vmap`": (at_its_best(ensemble, cells, VERDICT_FRAMES, size=(32, 128)), 2.0),
+        "hooked loops": (at_its_best(loops, cells, VERDICT_FRAMES, tried=4), 10.0),
+    }
+    whole = race("16×16 map, 300 steps", partial(sweep, 300), rivals)
     for steps in (500, 10_000):
-        settings = NETWORK | {"steps": steps}
-        together = partial(compare, actlab.Experiment(**settings))
-        rivals = {"vmap": vmap([settings | {"seed": seed} for seed in range(8)], 60, (8,))}
-        race(f"8 seeds, {steps:,} steps", partial(together, seed=range(8)), rivals)
-        rivals = {
-            "hooked loops": loops([settings | {"activation": a} for a in ACTIVATIONS], "hooks")
-        }
-        race(f"8 activations, {steps:,} steps", partial(together, activation=ACTIVATIONS), rivals)
+        seeds = [NETWORK | {"steps": steps, "seed": seed} for seed in range(8)]
+        rivals = {"`vmap`": (at_its_best(ensemble, seeds, FRAMES, size=[8]), 2.0)}
+        race(f"8 seeds, {steps:,} steps", partial(compare, steps, seed=range(8)), rivals)
+    each = [NETWORK | {"activation": name} for name in ACTIVATIONS]
+    rivals = {"hooked loops": (at_its_best(loops, each, FRAMES), 4.0)}
+    race("8 activations, 500 steps", partial(compare, 500, activation=ACTIVATIONS), rivals)
 
-    larger = axes | {"lr": parse_values("lr", usual("lr", 160))}
-    times = side_by_side({"1": lambda: sweep(**axes), "10": lambda: sweep(**larger)})
-    print(f"\nTen times the cells takes {times['10'] / times['1']:.1f} times as long.")
+    larger = seconds(partial(sweep, 300, lr=parse_values("lr", usual("lr", 160))))
+    with patch.dict(os.environ, LOKY_MAX_CPU_COUNT="1"):  # four steps have all five frames
+        untrained = side_by_side({"": partial(sweep, VERDICT_FRAMES - 1)})[""]
+    heading(["The map", "Measured", "Target"])
+    row("A cell of four steps, on one core", f"{untrained / len(cells) * 1000:.1f} ms", "4 ms")
+    row("The first in a process, while its helper starts", f"{first:.1f} s", "")
+    row("Ten times the cells", f"{larger / whole:.1f} times as long", "")
 
 
 if __name__ == "__main__":

@@ -27,6 +27,11 @@ def side_by_side(jobs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     return {name: statistics.median(own) for name, own in times.items()}
 
 
+def against(ratio: float, target: float | None) -> tuple[str, str]:
+    """The cells for a ratio of speeds and its target."""
+    return f"{ratio:.2f}×", "" if target is None else f"{target:g}×" + ": short" * (ratio < target)
+
+
 def row(*cells: object) -> None:
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
