@@ -1,14 +1,20 @@
 """A member is bit-identical to the same run alone, whatever trains beside it."""
 
+from unittest.mock import Mock
+
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actlab import Experiment, InputError, train
+from actlab.engine.evaluator import Evaluator
+from actlab.engine.group import Detail
 from actlab.engine.kernels import one_thread
 from actlab.engine.population import Population
 from actlab.engine.spec import PopulationSpec
+from actlab.measure import device
 from actlab.settings.experiment import choices
 from tests.engine.reference import FORMULA, assert_same_run, finished
 
@@ -40,6 +46,30 @@ def test_beside_members_that_diverge(seeds):
 def test_beside_a_longer_warm_up():
     base = Experiment(dataset="wine", depth=1, width=4, steps=60, lr=0.1)
     assert_independent([base.replace(warmup=steps) for steps in (41, 47, 55)])
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dataset": "circles", "width": 32},
+        {"dataset": "sine", "width": [1, 3, 3], "activation": "tanh", "norm": "layer"},
+        {"dataset": "diabetes", "width": [33, 7], "activation": FORMULA, "norm": "batch"},
+        {"width": 48, "depth": 3, "output": "sigmoid", "loss": "mse"},
+    ],
+)
+def test_among_members_that_are_measured_in_one_batch(changes):
+    base = Experiment(steps=12, **changes)
+    assert_independent([base.replace(lr=0.003 * 2**n, seed=n // 5) for n in range(11)])
+
+
+@pytest.mark.parametrize("norm", ["none", "batch"])
+def test_on_more_rows_than_a_frame_rests_on(tmp_path, norm):
+    random = np.random.default_rng(0)
+    np.savez(tmp_path / "big.npz", x=random.normal(size=(11_000, 3)), y=np.arange(11_000) % 2)
+    base = Experiment(dataset=tmp_path / "big.npz", width=[40, 40, 8], steps=1, lr=0, norm=norm)
+    members = assert_independent([base.replace(bias=b, seed=b % 2) for b in (9, -4, -3, -4, -5)])
+    dead = np.array([member.recording.share("dead") for member in members])
+    assert (dead[:, 1] < dead[:, 0]).any()
 
 
 @st.composite
@@ -107,3 +137,32 @@ def test_steps_never_read_from_the_device(optimizer):
             population.set_lr(0, 0.1)
         with pytest.raises(RuntimeError, match="meta"):
             population.diverged()
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_the_device_is_read_no_more_often_for_more_members(monkeypatch, last):
+    """As above, any read but those counted raises."""
+    read = Mock(side_effect=lambda tensors, **_: [np.ones(own.shape) for own in tensors])
+    monkeypatch.setattr(device, "read", read)
+    base, counts = Experiment(dataset="moons", depth=2, width=5), []
+    spec = PopulationSpec.of(base.model_copy(update={"device": "meta"}))
+    for size in (1, 23):
+        read.reset_mock()
+        names = ["relu", "tanh", "relu"]
+        experiments = [base.replace(activation=names[n % 3], seed=n % 2) for n in range(size)]
+        with one_thread():
+            evaluator = Evaluator(Population(spec, experiments))
+            detail = Detail(last, not last, pictures=True, rank=True, responses=True)
+            assert len(evaluator.frames(range(size), detail)) == size
+            assert len(evaluator.state_dicts(range(size))) == size
+        counts.append(read.call_count)
+    assert 0 < counts[0] == counts[1]
+
+
+def test_a_training_reads_no_more_often_for_more_members(monkeypatch):
+    monkeypatch.setattr(device, "read", read := Mock(wraps=device.read))
+    base = Experiment(dataset="moons", depth=2, width=5, steps=9)
+    finished([base])
+    alone = read.call_count
+    finished([base.replace(seed=seed) for seed in range(23)])
+    assert read.call_count == 2 * alone > 0

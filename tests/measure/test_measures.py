@@ -19,9 +19,9 @@ from tests.engine.reference import settings_of, twin
 KINDS = tuple(plain.ACTIVATIONS.values())
 
 
-def passes(experiment, run, x, y):
+def passes(experiment, weights, x, y):
     """Each hidden layer's linear module, pre-activations and outputs, with gradients."""
-    model, seen = twin(experiment, run.weights), []
+    model, seen = twin(experiment, weights), []
 
     def note(module, inputs, output):
         inputs[0].retain_grad()
@@ -91,7 +91,7 @@ def test_every_measure_equals_a_plain_recomputation(changes):
     experiment = Experiment(dataset="wine", width=[12, 12, 9, 5], lr=0.02).replace(**changes)
     run, before = (train(experiment.replace(steps=steps), frames=2) for steps in (5, 4))
     x, y, x_val, y_val = run.data()
-    linears, seen, loss = passes(experiment, run, x, y)
+    linears, seen, loss = passes(experiment, run.weights, x, y)
     layers, units = run.layers.query("step == 5"), run.units.query("step == 5")
     for index, (module, pre, out) in enumerate(seen):
         earlier = torch.tensor(before.weights[f"{index}.0.weight"])
@@ -107,6 +107,53 @@ def test_every_measure_equals_a_plain_recomputation(changes):
     assert last.loss == pytest.approx(loss.item(), rel=1e-4)
     assert last.val_loss == pytest.approx(plain.loss({}, output, y_val).item(), rel=1e-4)
     assert last.val_score == pytest.approx(plain.score(output, y_val), abs=1e-5)
+
+
+COUNTED = ["sparsity", "dead", "stuck", "saturated", "flat", "off", "always_on"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "rows"),
+    [
+        ({"bias": -1.5}, 128),
+        ({"activation": ["relu6", "tanh", "elu"], "init_scale": 3, "loss": "mse"}, 128),
+        ({"norm": "layer", "residual": True, "dropout": 0.2, "dataset": "diabetes"}, 128),
+        ({"norm": "batch", "bias": -2}, 1438),
+    ],
+)
+def test_a_frame_in_mid_run_counts_on_all_rows_and_takes_the_rest_on_its_sample(changes, rows):
+    experiment = Experiment(width=[24, 24, 9], lr=0.02, steps=4).replace(**changes)
+    run = train(experiment)
+    before, now = (train(experiment.replace(steps=steps)).weights for steps in (2, 3))
+    x, y, _, _ = run.data()
+    frame, last = run.recording.at(3), run.recording.frames[-1]
+    assert (set(frame.layers["rows"]), set(last.layers["rows"])) == ({rows}, {len(x)})
+    (linears, whole, loss), (sampled, some, _) = (
+        passes(experiment, now, x[:count], y[:count]) for count in (len(x), rows)
+    )
+    assert frame.overall["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    for index in range(3):
+        earlier = torch.tensor(before[f"{index}.0.weight"])
+        exact, firing, _ = recomputed(*whole[index], linears[index].weight, earlier)
+        expected, _, _ = recomputed(*some[index], sampled[index].weight, earlier)
+        if changes == {"bias": -1.5} and index == 1:  # the sample alone would be wrong
+            assert expected["dead"] > exact["dead"] > 0
+        expected |= {name: exact[name] for name in COUNTED} | {"rank": np.nan}
+        ours = {name: values[index] for name, values in frame.layers.items()}
+        assert ours == pytest.approx(expected, rel=2e-4, abs=1e-7, nan_ok=True)
+        own = frame.units["firing_rate"][run.recording.unit_range(index)]
+        np.testing.assert_allclose(own, firing, atol=1e-6)
+
+
+def test_the_frame_that_shows_a_divergence_rests_on_all_rows():
+    run = train(Experiment(depth=10, init_scale=1e6))
+    assert run.status == "diverged" and set(run.layers.rows) == {1438}
+
+
+@pytest.mark.parametrize(("steps", "ranked"), [(999, [11]), (1000, [0, 10, 11])])
+def test_only_a_long_run_has_ranks_before_its_last_frame(steps, ranked):
+    run = train(Experiment(dataset="xor", depth=1, width=4, steps=steps), frames=12)
+    assert list(np.flatnonzero(run.layers["rank"].notna())) == ranked
 
 
 def test_the_last_frame_checks_dead_units_on_every_row(tmp_path):

@@ -24,7 +24,6 @@ from actlab.measure.frame import Measurements, make_frames
 from actlab.measure.layer import LayerStats
 from actlab.measure.reduce import count_regions, rank_of
 from actlab.recording import Frame
-from actlab.threads import threads
 
 FITTED_INPUTS = 1024  # more are projected down, as a fit's cost grows with their square
 
@@ -181,10 +180,9 @@ def baselines(split: Split, spec: PopulationSpec) -> dict[str, float]:
         x, y = (torch.from_numpy(own[:EVAL_ROWS]) for own in (split.x_train, split.y_train))
         x_val, y_val = torch.from_numpy(split.x_val), torch.from_numpy(split.y_val)
         loss = LossSpec(spec.loss, split.outputs, len(split.classes))
-        with threads(1):  # later runs of any size get these very numbers
-            found = task.input_scale(x) | task.target_scale(y, split.outputs)
-            found |= constant_guess(loss, y)
-            found["val_constant_score"] = constant_guess(loss, y_val)["constant_score"]
-            x, x_val = (reduced(rows, FITTED_INPUTS) for rows in (x, x_val[:EVAL_ROWS]))
-            known[spec.loss] = found | simple_fits(loss, x, y, (x_val, y_val[:EVAL_ROWS]))
+        found = task.input_scale(x) | task.target_scale(y, split.outputs)
+        found |= constant_guess(loss, y)
+        found["val_constant_score"] = constant_guess(loss, y_val)["constant_score"]
+        x, x_val = (reduced(rows, FITTED_INPUTS) for rows in (x, x_val[:EVAL_ROWS]))
+        known[spec.loss] = found | simple_fits(loss, x, y, (x_val, y_val[:EVAL_ROWS]))
     return known[spec.loss]

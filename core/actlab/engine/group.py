@@ -51,8 +51,9 @@ class Group:
         self.spec = spec
         self._flat = like.new_zeros(3, size, spec.size)  # weights, gradients, last step
         self.network = Network(spec, self._flat[0], spec.eval_rows)
-        few = spec.eval_rows <= 2 * SAMPLE_ROWS
-        self._sample = self.network if few else self.network.head(SAMPLE_ROWS)
+        # Under batch norm, a row's gradient depends on all the others.
+        whole = spec.eval_rows <= 2 * SAMPLE_ROWS or spec.norm == "batch"
+        self._sample = self.network if whole else self.network.head(SAMPLE_ROWS)
         self._norms = like.new_zeros(len(spec.fans), 4, size, dtype=torch.float64)
         self._splits: list[Split] = []
         self._others: dict[int, Network] = {}  # forward only, by their number of rows

@@ -8,19 +8,21 @@ ALIGN, and members share a call only where that changes nothing.
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from actlab.engine.threaded import Threaded, kernel_threads, on_threads
 from actlab.private_torch import no_function_modes, onednn_linear
 from actlab.threads import threads
 
 ALIGN = 64  # elements: a multiple of two vector registers on every CPU
 EVIDENCE = 1024  # results to compare before trusting a shared call
-LARGE_PRODUCT = 1 << 21  # multiplications, above which oneDNN repays its 10 µs a call
+# Multiplications in one product, above which it repays a call to other threads, and to oneDNN.
+FOR_THREADS, FOR_ONEDNN = 1 << 19, 1 << 21
 
 Call = Callable[[], Any]
 
@@ -46,14 +48,15 @@ def run(calls: Iterable[Call]) -> None:
 
 def bind(kernel: Callable[..., Any], out: Tensor, *inputs: Tensor, **options: Any) -> list[Call]:
     """Calls of a product, sum or softmax: one for all members, or one each."""
-    if kernel in (torch.bmm, torch.baddbmm) and _suits_onednn(out, *inputs):
-        *bias, x, y = inputs
-        biases = bias[0][:, 0] if bias else [None] * len(out)
-        return [partial(_by_onednn, *own) for own in zip(out, x, y.mT, biases, strict=True)]
+    if kernel in (torch.bmm, torch.baddbmm) and out.is_cpu:
+        if _suits_onednn(out, *inputs):
+            return _large_products(_onednn_product, out, *inputs)
+        if len(out) == 1 and out.numel() * inputs[-1].shape[1] > FOR_THREADS:
+            return _large_products(kernel, out, *inputs)
     if kernel is torch.bmm and not out.is_contiguous() and out[0].numel() % ALIGN == 0:
         staged = out.new_empty(out.shape)  # BLAS takes a whole batch only into one block
         return [*bind(kernel, staged, *inputs), partial(out.copy_, staged)]
-    layouts = tuple((tensor.shape, tensor.stride()) for tensor in (out, *inputs))
+    layouts = _layouts(out, *inputs)
     if len(out) == 1 or not out.is_cpu or _shareable(kernel, layouts, out.dtype, **options):
         return [partial(kernel, *inputs, **options, out=out)]
     return _one_each(kernel, out, inputs, options)
@@ -70,8 +73,8 @@ def _suits_onednn(out: Tensor, *inputs: Tensor) -> bool:
     """On AMD's CPUs MKL leaves AVX-512 unused, and a large product takes up to twice as long."""
     *bias, x, _ = inputs
     sizes = (*out.shape[1:], x.shape[2])
-    large = math.prod(sizes) > LARGE_PRODUCT and min(sizes) >= 32
-    plain = out.is_cpu and out.dtype == torch.float32 and not (bias and bias[0].shape[1] > 1)
+    large = math.prod(sizes) > FOR_ONEDNN and min(sizes) >= 32
+    plain = out.dtype == torch.float32 and not (bias and bias[0].shape[1] > 1)
     return large and plain and _amd_with_avx512()
 
 
@@ -82,8 +85,16 @@ def _amd_with_avx512() -> bool:
     return found and torch.backends.mkldnn.is_available()
 
 
-def _by_onednn(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    out.copy_(onednn_linear(x, weight, bias))
+def _onednn_product(*inputs: Tensor, out: Tensor) -> None:
+    """`torch.bmm` or `torch.baddbmm`, for one member."""
+    *bias, x, y = inputs
+    out.copy_(onednn_linear(x, y[0].T, bias[0][0, 0] if bias else None))
+
+
+def _large_products(kernel: Callable[..., Any], out: Tensor, *inputs: Tensor) -> list[Call]:
+    layouts = _layouts(*(tensor[:1] for tensor in (out, *inputs)))
+    exact = cache(partial(_exact_on_threads, kernel, layouts, out.dtype))
+    return [Threaded(call, exact) for call in _one_each(kernel, out, inputs, {})]
 
 
 def _one_each(
@@ -93,35 +104,52 @@ def _one_each(
     return [partial(kernel, *own, **options, out=result) for result, *own in members]
 
 
+def _layouts(*tensors: Tensor) -> tuple:
+    return tuple((tensor.shape, tensor.stride()) for tensor in tensors)
+
+
 @lru_cache(maxsize=4096)
 def _shareable(
     kernel: Callable[..., Any], layouts: tuple, dtype: torch.dtype, **options: Any
 ) -> bool:
-    """Try it on random numbers: the answer depends on the CPU and the BLAS library."""
-    generator = torch.Generator().manual_seed(0)
     out, *inputs = (torch.empty_strided(*layout, dtype=dtype) for layout in layouts)
+    alone = partial(run, _one_each(kernel, out, inputs, options))
+    return _agree(alone, partial(kernel, *inputs, **options, out=out), out, inputs)
+
+
+@lru_cache(maxsize=4096)
+def _exact_on_threads(
+    kernel: Callable[..., Any], layouts: tuple, dtype: torch.dtype, count: int
+) -> bool:
+    out, *inputs = (torch.empty_strided(*layout, dtype=dtype) for layout in layouts)
+    call = partial(kernel, *inputs, out=out)
+    return _agree(call, partial(on_threads, count, call), out, inputs)
+
+
+def _agree(one: Call, other: Call, out: Tensor, inputs: list[Tensor]) -> bool:
+    """Try both on random numbers: the answer depends on the CPU and the BLAS library."""
+    generator = torch.Generator().manual_seed(0)
     for _ in range(-(-EVIDENCE // out.numel())):
         for tensor in inputs:
             tensor.uniform_(-1, 1, generator=generator)
-        run(_one_each(kernel, out, inputs, options))
-        alone = out.clone()
-        kernel(*inputs, **options, out=out)
-        if not torch.equal(out, alone):
+        one()
+        expected = out.clone()
+        other()
+        if not torch.equal(out, expected):
             return False
     return True
 
 
 @contextmanager
-def isolated(thread_count: int) -> Iterator[None]:
-    """Where the engine works: the caller's autocast and default device do not reach it."""
-    no_autocast = torch.autocast("cpu", enabled=False)
-    with threads(thread_count), torch.inference_mode(), no_autocast, no_function_modes():
-        yield
-
-
-def one_thread() -> AbstractContextManager[None]:
-    """Threads split sums differently, and on busy cores they are several times slower."""
-    return isolated(1)
+def one_thread(*, large_kernels: int = 1) -> Iterator[None]:
+    """Threads split sums differently, so only `Threaded` kernels get more: `large_kernels`. Nor may
+    the caller's autocast or default device reach the engine."""
+    no_autocast, token = torch.autocast("cpu", enabled=False), kernel_threads.set(large_kernels)
+    try:
+        with threads(1), torch.inference_mode(), no_autocast, no_function_modes():
+            yield
+    finally:
+        kernel_threads.reset(token)
 
 
 @contextmanager

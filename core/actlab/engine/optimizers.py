@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from actlab.engine.kernels import Call
+from actlab.engine.threaded import Threaded
 from actlab.private_torch import fused_adam
 
 
@@ -45,7 +46,9 @@ def _adam(grads: Tensor, count: Tensor, step: Tensor, mean: Tensor, square: Tens
         fused_adam, [step], [grads], [mean], [square], [], [count],
         lr=-1.0, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
     )  # fmt: skip
-    return [partial(count.add_, torch.ones_like(count)), step.zero_, fused]
+    # Its threads take whole cache lines, so no value moves into an array's tail.
+    large = [Threaded(call, lambda count: True) for call in (step.zero_, fused)]
+    return [partial(count.add_, torch.ones_like(count)), *large]
 
 
 OPTIMIZERS = {

@@ -116,14 +116,18 @@ class PopulationSpec:
 
     @property
     def members_in_cache(self) -> int:
-        return self._members_within(CACHE_BYTES, self.member_bytes)
+        budget = CACHE_BYTES if self.device == "cpu" else 256 * CACHE_BYTES
+        return max(1, budget // self.member_bytes)
+
+    @cached_property
+    def large(self) -> bool:
+        """Whether it is too large to share a population, and so has the CPU's cores to itself."""
+        return self.device == "cpu" and self.members_in_cache == 1
 
     @property
     def measured_together(self) -> int:
-        return self._members_within(GROUP_BYTES, self._pass_bytes(self.eval_rows) + 12 * self.size)
-
-    def _members_within(self, budget: int, each: int) -> int:
-        return max(1, budget * (1 if self.device == "cpu" else 256) // each)
+        budget = GROUP_BYTES if self.device == "cpu" else 16 * GROUP_BYTES
+        return max(1, budget // (self._pass_bytes(self.eval_rows) + 12 * self.size))
 
     def check_resources(self, members: int = 1) -> None:
         """Refuse what cannot run here, before anything is allocated."""

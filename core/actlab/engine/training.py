@@ -12,7 +12,7 @@ from actlab.diagnose.units import LONG_RUN
 from actlab.engine import pictures, weights
 from actlab.engine.evaluator import Evaluator
 from actlab.engine.group import Detail
-from actlab.engine.kernels import flushing_denormals, isolated, one_thread
+from actlab.engine.kernels import one_thread
 from actlab.engine.loop import Loop, Member, status_after
 from actlab.engine.modules import curve_of
 from actlab.engine.population import Population
@@ -46,8 +46,7 @@ class Training(Loop[Experiment]):
         self.spec = spec = PopulationSpec.of(experiments[0])
         spec.check_resources(len(experiments))
         self._bare, self._replay = bare, replay
-        alone = len(experiments) == spec.members_in_cache == 1 and spec.device == "cpu"
-        self.threads = allowed_threads() if alone else 1
+        self._threads = allowed_threads() if spec.large else 1
         schedule = frame_steps(spec.steps, max(2, frames or default_frames(spec.steps)))
         with one_thread():
             super().__init__([Member(e, Recording(self._setup(e))) for e in experiments], schedule)
@@ -84,7 +83,7 @@ class Training(Loop[Experiment]):
     def _train(self, stop: int, deadline: float) -> None:
         population, checks_every_step = self.population, self.spec.device == "cpu"
         while self.step < stop and self._active:
-            with flushing_denormals():
+            with population.without_denormals():
                 while True:
                     population.forward()
                     diverged = population.diverged() if checks_every_step else []
@@ -98,7 +97,7 @@ class Training(Loop[Experiment]):
             )  # before the update, which would spread NaN everywhere
             self._end(dict.fromkeys(diverged, "diverged"))
             if len(diverged) < len(self._active):
-                with flushing_denormals():
+                with population.without_denormals():
                     population.update()
             self._drop_ended()
 
@@ -153,7 +152,7 @@ class Training(Loop[Experiment]):
         self._active = [self._active[index] for index in left]
 
     def _working(self) -> AbstractContextManager[object]:
-        return isolated(self.threads)
+        return one_thread(large_kernels=self._threads)
 
     def _set_lr(self, index: int, lr: float) -> None:
         self.population.set_lr(index, lr)

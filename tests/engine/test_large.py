@@ -1,0 +1,108 @@
+"""A large network's kernels may take more threads, or another library, and stay right."""
+
+import time
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+import torch
+
+from actlab import Experiment, train
+from actlab.engine import kernels, threaded
+from actlab.engine.threaded import Threaded
+from actlab.engine.training import Training
+from actlab.threads import allowed_threads, threads
+from benchmarks import plain
+from tests.engine.reference import assert_same_run, finished, twin
+
+LARGE = Experiment(depth=3, width=333, steps=5, lr=0.03)
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """The thread counts that kernels have run on. Threads never rest."""
+    monkeypatch.setattr(threaded, "REST", 0)
+    monkeypatch.setattr(Threaded, "resting_until", 0)
+    monkeypatch.setattr(threaded, "on_threads", spy := Mock(wraps=threaded.on_threads))
+    return lambda: {call.args[0] for call in spy.call_args_list}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"activation": "swish", "norm": "batch", "clip": 1, "batch_size": 200},
+        {"depth": 12, "width": 160, "init_scale": 3e-4},  # denormal outputs and gradients
+    ],
+)
+def test_threads_change_no_bit(counts, changes):
+    alone = train(LARGE.replace(**changes))
+    assert counts() == {1}
+    with threads(3):
+        assert_same_run(train(LARGE.replace(**changes)), alone)
+    assert counts() == {1, 3}
+
+
+def test_a_large_network_is_the_same_in_a_population():
+    assert_same_run(finished([LARGE.replace(seed=1), LARGE])[1], finished([LARGE])[0])
+
+
+def test_a_small_network_keeps_to_one_thread(counts):
+    with threads(2):
+        train(Experiment(steps=5))
+    assert counts() == {1}
+
+
+def test_a_kernel_that_threads_would_change_keeps_to_one(counts):
+    call = Threaded(lambda: None, exact=lambda count: False)
+    with kernels.one_thread(large_kernels=2):
+        kernels.run([call] * 5)
+    assert counts() == {1}
+
+
+def test_threads_rest_after_a_call_that_they_slowed(monkeypatch):
+    monkeypatch.setattr(Threaded, "resting_until", 0)
+    seen = []
+
+    def busy():
+        seen.append(torch.get_num_threads())
+        time.sleep(0.3 * (seen[-1] > 1))
+
+    call = Threaded(busy, exact=lambda count: True)
+    with kernels.one_thread(large_kernels=2):
+        kernels.run([call] * 5)
+        Threaded.resting_until = 0
+        call()
+    assert seen == [1, 1, 2, 1, 1, 2]
+
+
+def test_the_callers_thread_count_is_the_innermost():
+    with threads(3):
+        with threads(2):
+            assert allowed_threads() == 2
+        assert allowed_threads() == torch.get_num_threads() == 3
+    assert allowed_threads() == 1
+
+
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+def test_either_library_follows_torch(monkeypatch, onednn):
+    monkeypatch.setattr(kernels, "_amd_with_avx512", lambda: onednn)
+    experiment = LARGE.replace(optimizer="sgd", activation="tanh", bias=0.1, steps=1)
+    training = Training([experiment])
+    model = twin(experiment, training.weights(training.members[0]))
+    while not training.done:
+        training.advance()
+    network = training.population.network
+    plain.loss({}, model(network.x[0].double()), network.y[0].argmax(0)).backward()
+    torch.optim.SGD(model.parameters(), experiment.lr).step()
+    ours = twin(experiment, training.members[0].weights)
+    torch.testing.assert_close([*ours.parameters()], [*model.parameters()], rtol=0, atol=1e-7)
+
+
+def test_the_optimizer_state_of_dead_units_never_turns_denormal():
+    training = Training([LARGE.replace(depth=2, bias=-50, steps=100)], frames=2)
+    with torch.inference_mode():
+        mean = training.population.state[1].fill_(1e-34)
+    while not training.done:
+        training.advance(steps=10)
+        assert not ((mean != 0) & (mean.abs() < np.finfo(np.float32).tiny)).any()
