@@ -1,6 +1,6 @@
 """The same jobs as a PyTorch user would write them, each at its best.
 
-A rival takes its frames at our steps. In one, all training rows go forward, as dead units need, and
+A rival takes its frames at our steps. In one, the same training rows go forward as in ours, and
 it logs five numbers a layer. The gradient is the last batch's, which costs nothing.
 """
 
@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from actlab.engine.spec import EVAL_ROWS
 from actlab.settings.schedule import frame_steps
 from actlab.threads import threads
 from benchmarks import plain
@@ -61,7 +62,7 @@ def _loop(settings: plain.Settings, frames: int, fused: bool, record: Callable[.
         with torch.no_grad(), ExitStack() as hooks:
             for layer, activation in enumerate(model[1::2]):
                 hooks.enter_context(activation.register_forward_hook(partial(hook, layer, step)))
-            record("loss", F.cross_entropy(model(x), y).item(), step)
+            record("loss", F.cross_entropy(model(x[:EVAL_ROWS]), y[:EVAL_ROWS]).item(), step)
         for layer, linear in enumerate(model[:-1:2] if step else ()):
             record(f"gradient/{layer}", linear.weight.grad.norm().item(), step)
 
@@ -104,7 +105,7 @@ def _ensemble(members: list[plain.Settings], frames: int, fused: bool) -> None:
     @torch.no_grad()
     def frame() -> list[Tensor]:
         outputs: list[Tensor] = []
-        hidden = x.expand(len(members), -1, -1)
+        hidden = x[:EVAL_ROWS].expand(len(members), -1, -1)
         for index in range(0, len(skeleton), 2):
             weight, bias = params[f"{index}.weight"], params[f"{index}.bias"]
             hidden = torch.baddbmm(bias[:, None], hidden, weight.mT)
@@ -113,7 +114,7 @@ def _ensemble(members: list[plain.Settings], frames: int, fused: bool) -> None:
                 zero = hidden == 0
                 outputs += [zero.float().mean((1, 2)), zero.all(1).float().mean(1)]
                 outputs += [hidden.mean((1, 2)), hidden.std((1, 2))]
-        losses = F.cross_entropy(hidden.mT, y.expand(len(hidden), -1), reduction="none")
+        losses = F.cross_entropy(hidden.mT, y[:EVAL_ROWS].expand(len(hidden), -1), reduction="none")
         norms = [own.grad.flatten(1).norm(dim=1) for own in targets[::2] if own.grad is not None]
         return [*outputs, losses.mean(1), *norms]
 
