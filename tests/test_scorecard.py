@@ -43,7 +43,7 @@ def test_no_seed_hides_behind_the_others():
         "Saturation (1 of 5), Dying units (1 of 5), Exploding gradients (1 of 5), Healthy (2 of 5)"
     )
     sound = [actlab.train(SMALL.replace(seed=seed), frames=3) for seed in (0, 1)]
-    lost = actlab.train(SMALL.replace(optimizer="sgd", lr=1e5), frames=3)
+    lost = actlab.train(SMALL.replace(optimizer="sgd", lr=1e5, activation="linear"), frames=3)
     worse = min(run.history.val_score.iloc[-1] for run in sound)
     assert row({"a": [*sound, lost]})[0]["Score"] == f"{worse:.3f} (1 of 3 diverged)"
     assert row({"a": [sound[0], lost, lost]})[0]["Score"] == "2 of 3 diverged"

@@ -119,7 +119,7 @@ def test_fixes_are_tried_and_applied(visit):
 
 def test_a_scenario_is_one_click(visit):
     tab = visit()
-    tab.page.get_by_text("Vanishing sigmoid").click()
+    tab.page.get_by_role("radio", name="Vanishing sigmoid").click()
     tab.awaits_link("activation", "sigmoid")
     tab.finish()
     tab.says("Vanishing gradients")

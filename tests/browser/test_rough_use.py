@@ -86,7 +86,7 @@ def test_a_huge_network_holds_nobody_up_and_a_killed_worker_is_replaced(visit, s
     worker.kill()
     expect(huge.alert).to_contain_text("a new process has taken its place")
     assert huge.run().status == "stopped"
-    huge.page.get_by_text("Step function").click()
+    huge.page.get_by_role("radio", name="Step function").click()
     huge.says("No gradient")
 
 

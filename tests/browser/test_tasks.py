@@ -72,7 +72,7 @@ def test_an_error_shows_its_line_and_harms_nothing_else(visit, file):
         file.write_text("import sys\nsys.exit(1)")
         driver.nudge(tab.page, "set_lr", 1)
         expect(tab.alert).to_contain_text("my_model.py, line 2: SystemExit")
-        tab.page.get_by_text("Dead channels").click()
+        tab.page.get_by_role("radio", name="Dead channels").click()
         tab.says("conv2")
     finally:
         file.write_text(FILE)

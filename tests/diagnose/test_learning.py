@@ -36,8 +36,8 @@ def table(tmp_path):
         ({"steps": 0}, "undetermined", "unknown"),
         ({"depth": 3, "width": 32, "events": [Event(step=498, lr=1.0)]}, "dying_units", "worsened"),
         (
-            {"depth": 4, "optimizer": "rmsprop", "lr": 0.01, "init": "torch_default"}
-            | {"steps": 300, "seed": 1},
+            {"depth": 4, "optimizer": "rmsprop", "activation": "leaky_relu", "steps": 300}
+            | {"events": [Event(step=299, lr=0.1)]},  # only the last frame shows it
             "exploding_gradients",
             "worsened",
         ),

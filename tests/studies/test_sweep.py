@@ -9,10 +9,11 @@ import numpy as np
 import psutil
 import pytest
 
-from actlab import Experiment, InputError, sweep, train
+from actlab import Experiment, InputError, compare, sweep, train
 from actlab.report.outcomes import outcome
 from actlab.settings.grid import Grid
 from actlab.studies import parallel
+from actlab.studies.train import train_together
 
 module = import_module("actlab.studies.sweep")
 BASE = Experiment(dataset="sine", activation="elu", depth=2, width=5, steps=20, optimizer="sgd")
@@ -26,6 +27,7 @@ from pathlib import Path
 from actlab import Experiment, train
 from actlab.settings.grid import Grid
 from actlab.studies import parallel
+from actlab.studies.train import train_together
 
 parent, fate, mark = os.getpid(), sys.argv[1], Path(sys.argv[2])
 parallel.cores = lambda: 2
@@ -73,10 +75,12 @@ def test_each_cell_equals_the_run_alone():
     ],
 )
 def test_a_cell_that_five_frames_would_misjudge_gets_the_verdict_of_its_run(settings):
-    experiment = Experiment(**settings)
-    right = train(experiment).state
-    assert train(experiment, frames=5).state != right
-    assert sweep(experiment, seed=[0]).state.tolist() == [right]
+    """Which seeds are such cells depends on how the CPU rounds."""
+    experiment, seeds = Experiment(**settings), range(10)
+    right = [run.state for run in compare(experiment, seed=seeds)]
+    members = [experiment.replace(seed=seed) for seed in seeds]
+    assert [run.state for run in train_together(members, frames=5)] != right
+    assert sweep(experiment, seed=seeds).state.tolist() == right
 
 
 def test_a_lenient_grid_refuses_only_its_impossible_cells():
