@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from actlab.capture import ModuleIndex, Tracer
-from actlab.measure.frame import make_frame
+from actlab.measure.frame import Measurements, make_frames
 
 
 class Net(nn.Module):
@@ -27,7 +27,7 @@ def test_a_pass_is_measured_in_any_gradient_mode(mode):
     with mode(), Tracer(index) as tracer:
         model(x)
     ((sites, stats),) = (zip(*own.layers.items(), strict=True) for own in tracer.passes)
-    frame, zeros = make_frame(0, stats, {}, {}), model.conv(x) <= 0
+    (frame,), zeros = make_frames([Measurements(0, stats, {}, {})]), model.conv(x) <= 0
     assert index.names(sites) == ["conv", "fc"]
     assert frame.layers["sparsity"] == pytest.approx([zeros.float().mean().item(), 0])
     assert frame.layers["dead"].tolist() == [0.25, 0]

@@ -18,7 +18,7 @@ COMPILED = "_orig_mod"  # the name of the module inside `torch.compile`'s wrappe
 DYNAMO = "torch._dynamo"  # imported once anything has been compiled
 
 Dropout = nn.modules.dropout._DropoutNd  # the base of every dropout module
-fused_adam = torch._fused_adam_  # the kernel behind torch.optim.Adam(fused=True)
+fused_adamw = torch._fused_adamw_  # the kernel behind torch.optim.AdamW(fused=True)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -39,8 +39,9 @@ def test_threads_change_no_bit(counts, changes):
     alone = train(LARGE.replace(**changes))
     assert counts() == {1}
     with threads(3):
-        assert_same_run(train(LARGE.replace(**changes)), alone)
-    assert counts() == {1, 3}
+        assert_same_run(finished([LARGE.replace(**changes)])[0], alone)
+        assert counts() == {1, 3}
+        assert_same_run(train(LARGE.replace(**changes)), alone)  # with frames on some of them
 
 
 def test_a_large_network_is_the_same_in_a_population():

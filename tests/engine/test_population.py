@@ -151,10 +151,11 @@ def test_the_device_is_read_no_more_often_for_more_members(monkeypatch, last):
         names = ["relu", "tanh", "relu"]
         experiments = [base.replace(activation=names[n % 3], seed=n % 2) for n in range(size)]
         with one_thread():
-            evaluator = Evaluator(Population(spec, experiments))
+            evaluator = Evaluator(spec)
+            snapshots = Population(spec, experiments).snapshots(range(size))
             detail = Detail(last, not last, pictures=True, rank=True, responses=True)
-            assert len(evaluator.frames(range(size), detail)) == size
-            assert len(evaluator.state_dicts(range(size))) == size
+            assert len(evaluator.frames(snapshots, detail)) == size
+            assert len(evaluator.state_dicts(snapshots)) == size
         counts.append(read.call_count)
     assert 0 < counts[0] == counts[1]
 

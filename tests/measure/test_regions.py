@@ -16,7 +16,7 @@ SATURATED, SLOPED = {"flat", "saturated"}, set()
 
 def regions(activation, x, leak=0.01):
     curve = curve_of(activation, leak)
-    below = count_below(torch.full((1, 1, 1, 1), float(x)), curve)
+    below = count_below(torch.full((1, 1, 1, 1), float(x)), curve, torch.empty(1, 1, 1, 1))
     counts = count_regions(curve, below.numpy(), 1).ravel()
     return {name for name, count in zip(REGIONS, counts, strict=True) if count}
 

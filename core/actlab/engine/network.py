@@ -4,12 +4,11 @@ A step of a small network is mostly overhead: building the graph, allocating, di
 every kernel to its buffers once leaves about a microsecond a call.
 """
 
-import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,6 +46,8 @@ class Network:
     """One pass over a fixed number of rows, for the members in `params`: (members, size).
 
     With `statistics`, batch norm uses that network's last statistics instead of its own rows'.
+    A `transient` one only goes forward, and a layer's results last only until the next one's turn:
+    layers of one width share their buffers, which then stay in the cache.
     """
 
     def __init__(
@@ -57,6 +58,7 @@ class Network:
         *,
         dropout: bool = False,
         statistics: "Network | None" = None,
+        transient: bool = False,
     ) -> None:
         self.spec, self.rows = spec, rows
         self.params = spec.views(params)
@@ -72,34 +74,21 @@ class Network:
         shared = {width: [new(rows, width) for _ in range(3)] for width in set(spec.widths)}
         self.hidden: list[Hidden] = []
         # Neighbouring layers of one width lie in one block, so that they can be measured together.
-        runs = [(len(list(layers)), width) for width, layers in groupby(spec.widths)]
+        runs = [(len(list(own)), width) for width, own in groupby(spec.widths) if not transient]
         self.stacks = [[buffers(params, n, rows, width) for _ in range(2)] for n, width in runs]
         pairs = (pair for stack in self.stacks for pair in zip(*stack, strict=True))
-        for layer, (width, (pre, out)) in enumerate(zip(spec.widths, pairs, strict=True)):
+        for layer, width in enumerate(spec.widths):
+            if transient:  # `scratch` is free whenever `out` is needed
+                pre, passed, scratch = shared[width]
+                linear, out = pre, scratch if spec.skips(layer) else passed
+            else:
+                pre, out = next(pairs)
+                linear = pre if spec.norm == "none" else new(rows, width)
+                passed = new(rows, width) if dropout or spec.skips(layer) else out
+            mask = masks[layer].unflatten(1, (rows, width)) if dropout else None
             reduced = {"batch": (1, width), "layer": (rows, 1), "none": (0,)}[spec.norm]
-            self.hidden.append(
-                Hidden(
-                    pre if spec.norm == "none" else new(rows, width),
-                    pre,
-                    out,
-                    new(rows, width) if dropout or spec.skips(layer) else out,
-                    masks[layer].unflatten(1, (rows, width)) if dropout else None,
-                    *(new(*reduced) for _ in range(3)),
-                    *shared[width],
-                )
-            )
-
-    def head(self, rows: int) -> Self:
-        """The first rows of these buffers, for a backward pass over only those."""
-        part = copy.copy(self)
-        part.rows, part.x = rows, self.x[:, :rows]
-        for name in ("y", "logits", "d_logits", "prediction"):
-            setattr(part, name, getattr(self, name)[..., :rows])
-        cut = (
-            {n: own[:, :rows] for n, own in vars(h).items() if own is not None} for h in self.hidden
-        )
-        part.hidden = [replace(hidden, **own) for hidden, own in zip(self.hidden, cut, strict=True)]
-        return part
+            moments = (new(*reduced) for _ in range(3))
+            self.hidden.append(Hidden(linear, pre, out, passed, mask, *moments, *shared[width]))
 
     def forward(self, kinds: Sequence[Sequence[Kind]]) -> list[list[Call]]:
         """The calls of each layer, the output layer last. `kinds` is [layer][member]."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from actlab.engine.kernels import Call
 from actlab.engine.threaded import Threaded
-from actlab.private_torch import fused_adam
+from actlab.private_torch import fused_adamw
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,13 @@ def _rmsprop(grads: Tensor, count: Tensor, step: Tensor, square: Tensor) -> list
 
 
 def _adam(grads: Tensor, count: Tensor, step: Tensor, mean: Tensor, square: Tensor) -> list[Call]:
-    # At rate −1 on zeros it leaves the step.
+    # At a rate and decay of −1, it multiplies the last step by 0 and then adds the new one.
     fused = partial(
-        fused_adam, [step], [grads], [mean], [square], [], [count],
-        lr=-1.0, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-8, amsgrad=False, maximize=False,
+        fused_adamw, [step], [grads], [mean], [square], [], [count],
+        lr=-1.0, beta1=0.9, beta2=0.999, weight_decay=-1.0, eps=1e-8, amsgrad=False, maximize=False,
     )  # fmt: skip
     # Its threads take whole cache lines, so no value moves into an array's tail.
-    large = [Threaded(call, lambda count: True) for call in (step.zero_, fused)]
-    return [partial(count.add_, torch.ones_like(count)), *large]
+    return [partial(count.add_, torch.ones_like(count)), Threaded(fused, lambda count: True)]
 
 
 OPTIMIZERS = {

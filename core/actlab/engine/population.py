@@ -3,8 +3,10 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
+from typing import Self
 
 import numpy as np
 import torch
@@ -85,6 +87,22 @@ def as_targets(y: Tensor, spec: PopulationSpec) -> Tensor:
     return targets.scatter_(-2, y.mT, 1.0)
 
 
+@dataclass(frozen=True, eq=False)
+class Snapshot:
+    """All that a frame needs of one member at one step."""
+
+    step: int
+    experiment: Experiment
+    split: Split
+    params: Tensor
+    direction: Tensor
+    scalars: Tensor  # `lr`, `rate` and the largest of `peaks`
+
+    def copy(self) -> Self:
+        """One that stays as it is while training goes on."""
+        return replace(self, params=self.params.clone(), direction=self.direction.clone())
+
+
 class Population:
     """A step is `forward()` and then `update()`. Call both inside `kernels.one_thread()`."""
 
@@ -146,6 +164,12 @@ class Population:
         """For steps to run in. Only this thread can be told to flush them, so a large network,
         whose results must not depend on its threads, clears tiny state in `update` instead."""
         return nullcontext() if self.spec.large else flushing_denormals()
+
+    def snapshots(self, members: Sequence[int]) -> list[Snapshot]:
+        """They hold until the next step."""
+        scalars = torch.cat([self.lr, self.rate, self.peaks.amax((1, 2))[:, None]], dim=1)
+        parts = self.experiments, self.splits, self.params, self.direction, scalars
+        return [Snapshot(self.step, *(own[member] for own in parts)) for member in members]  # type: ignore[arg-type]
 
     def set_lr(self, member: int, lr: float) -> None:
         self.lr[member] = lr

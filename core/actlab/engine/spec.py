@@ -14,9 +14,11 @@ from actlab.machine import memory_left
 from actlab.settings.experiment import Experiment
 
 EVAL_ROWS = 2048  # a frame rests on at most this many training rows
+SAMPLE_ROWS = 128  # of those, for means, deviations and gradients before the last frame
 MEMORY_SHARE = 0.5  # of the free memory, for one population
 CACHE_BYTES = 4 << 20  # populations up to this size train fastest per member
-GROUP_BYTES = 16 << 20  # of buffers, for the members that are measured in one batch
+GROUP_BYTES = 24 << 20  # of buffers, for the snapshots that are measured in one batch
+BACKLOG_BYTES = 192 << 20  # of snapshots that wait to be measured
 
 
 @dataclass(frozen=True)
@@ -125,9 +127,24 @@ class PopulationSpec:
         return self.device == "cpu" and self.members_in_cache == 1
 
     @property
-    def measured_together(self) -> int:
+    def samples(self) -> bool:
+        """Whether a sample repays its own pass. Under batch norm, each row needs all the rest."""
+        return self.eval_rows > 2 * SAMPLE_ROWS and self.norm != "batch"
+
+    def measured_together(self, *, sampled: bool) -> int:
+        """A power of two."""
         budget = GROUP_BYTES if self.device == "cpu" else 16 * GROUP_BYTES
-        return max(1, budget // (self._pass_bytes(self.eval_rows) + 12 * self.size))
+        transient = 4 * self.eval_rows * (3 * sum(set(self.widths)) + self.inputs)
+        each = self._pass_bytes(self.eval_rows)
+        if sampled and self.samples:
+            each = self._pass_bytes(SAMPLE_ROWS) + transient
+        return 1 << max(1, budget // (each + 12 * self.size)).bit_length() - 1
+
+    @property
+    def most_snapshots(self) -> int:
+        """How many may wait to be measured."""
+        room = self.device == "cpu" and memory_left() > 8 * BACKLOG_BYTES
+        return room * BACKLOG_BYTES // (8 * self.size)
 
     def check_resources(self, members: int = 1) -> None:
         """Refuse what cannot run here, before anything is allocated."""
@@ -142,7 +159,10 @@ class PopulationSpec:
         # Frames take three passes (training rows, held-out rows, the picture), and copies of the
         # weights: the evaluator's three, and those being saved. It has groups of several sizes.
         frames = 2 * self._pass_bytes(self.eval_rows) + self._pass_bytes(1024) + 24 * self.size
-        needed = members * self.member_bytes + min(members, 2 * self.measured_together - 1) * frames
+        needed = (
+            members * self.member_bytes
+            + min(members, 2 * self.measured_together(sampled=False) - 1) * frames
+        )
         if needed > MEMORY_SHARE * free:
             raise InputError(
                 f"width, depth: this network needs about {needed / 1e9:,.1f} GB of memory, and "

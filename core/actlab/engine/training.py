@@ -2,28 +2,48 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from actlab.diagnose.units import LONG_RUN
 from actlab.engine import pictures, weights
+from actlab.engine.backlog import Backlog
 from actlab.engine.evaluator import Evaluator
 from actlab.engine.group import Detail
 from actlab.engine.kernels import one_thread
 from actlab.engine.loop import Loop, Member, status_after
 from actlab.engine.modules import curve_of
-from actlab.engine.population import Population
+from actlab.engine.population import Population, Snapshot
 from actlab.engine.spec import PopulationSpec
 from actlab.recording import STATES, Frame, Layer, Recording, Setup, Status
 from actlab.settings.experiment import Experiment
 from actlab.settings.schedule import default_frames, frame_steps
 from actlab.threads import allowed_threads
 
+BATCH_STEPS = 8  # at most, whose frames are taken together
 DETAIL_EVERY = 10  # frames
 RESPONSE_BUDGET = 100_000  # units × frames with responses in every frame; then in every tenth
+
+
+class Order(NamedTuple):
+    """A frame to be taken."""
+
+    member: Member[Experiment]
+    snapshot: Snapshot
+    detail: Detail
+
+
+class Taken(NamedTuple):
+    """A frame, and how its member stands after it. One that has ended may have weights."""
+
+    member: Member[Experiment]
+    frame: Frame
+    status: Status
+    weights: dict[str, np.ndarray] | None
 
 
 class Training(Loop[Experiment]):
@@ -31,7 +51,9 @@ class Training(Loop[Experiment]):
 
     A `bare` training keeps no pictures, ranks or weights: it is for runs that only need a verdict.
     Without `replay`, pictures are only in every tenth frame and the last.
-    A network too large to share a population uses as many threads as the caller allows PyTorch.
+    Unless `prompt`, frames lag behind the training until `catch_up`: those of several steps are
+    taken in one batch, on another core if the caller allows PyTorch several threads. A network too
+    large to share a population uses all of those.
     """
 
     def __init__(
@@ -41,6 +63,7 @@ class Training(Loop[Experiment]):
         frames: int | None = None,
         bare: bool = False,
         replay: bool = True,
+        prompt: bool = True,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.spec = spec = PopulationSpec.of(experiments[0])
@@ -51,18 +74,32 @@ class Training(Loop[Experiment]):
         with one_thread():
             super().__init__([Member(e, Recording(self._setup(e))) for e in experiments], schedule)
             self.population = Population(spec, experiments, dtype)
-            self._evaluator = Evaluator(self.population)
+        self._evaluator = Evaluator(spec)
+        self._framed: dict[Member, list[int]] = defaultdict(list)  # the steps ordered so far
+        # An event must not befall a member whose end is not yet known.
+        events, most = any(e.events for e in experiments), spec.most_snapshots
+        self._prompt = prompt or events or most < 2 * len(experiments)
+        background = not self._prompt and allowed_threads() > 1
+        batch = min(spec.measured_together(sampled=True), BATCH_STEPS * len(experiments))
+        self._backlog = Backlog(self._take, batch=batch, most=most, background=background)
 
     @property
     def step(self) -> int:
         return self.population.step
 
     def weights(self, member: Member[Experiment]) -> dict[str, np.ndarray] | None:
-        if member not in self._active:
+        if member.recording.status == "running":
+            self._keep(self._backlog.finish())  # which also frees the evaluator
+        if member.recording.status != "running":
             return member.weights
-        index = self._active.index(member)
         with self._working():
-            return self._evaluator.state_dicts([index])[index]
+            (snapshot,) = self.population.snapshots([self._active.index(member)])
+            return self._evaluator.state_dicts([snapshot])[snapshot]
+
+    def catch_up(self) -> None:
+        self._keep(self._backlog.finish())
+        with self._working():
+            self._drop_ended()
 
     def _setup(self, experiment: Experiment) -> Setup:
         split = experiment.split()
@@ -92,10 +129,11 @@ class Training(Loop[Experiment]):
                     population.update()
                     if population.step == stop or time.monotonic() > deadline:
                         return
-            self._record(
-                diverged, last=True
-            )  # before the update, which would spread NaN everywhere
-            self._end(dict.fromkeys(diverged, "diverged"))
+            self._record(diverged, last=True)  # before the update, which would spread NaN
+            for index in diverged:  # also one that had a sound frame of this step
+                if (member := self._active[index]).recording.status == "running":
+                    member.weights = None if self._bare else self.weights(member)
+                    member.recording.status = "diverged"
             if len(diverged) < len(self._active):
                 with population.without_denormals():
                     population.update()
@@ -103,29 +141,46 @@ class Training(Loop[Experiment]):
 
     def _measure(self, due: list[int], *, last: bool) -> None:
         self._record(due, last=last)
-        statuses = {i: status_after(self._active[i].recording.frames[-1], last=last) for i in due}
-        self._end({index: status for index, status in statuses.items() if status != "running"})
         self._drop_ended()
 
     def _record(self, due: list[int], *, last: bool) -> None:
-        frames = self._frames(due, last=last)
-        if not last:  # the frame that shows a divergence is that member's last after all
-            ended = [i for i, own in frames.items() if status_after(own, last=False) == "diverged"]
-            frames |= self._frames(ended, last=True)
-        for index, frame in frames.items():
-            self._active[index].recording.frames.append(frame)
-        if frames:
-            self.population.peaks[list(frames)] = 0
+        """Order a frame for those that have none of this step, and keep the frames that are ready.
+        Training waits for a member's first and last."""
+        due = [index for index in due if self._framed[self._active[index]][-1:] != [self.step]]
+        wait, orders = self._prompt or last or not self.step, []
+        for index, snapshot in zip(due, self.population.snapshots(due) if due else (), strict=True):
+            steps = self._framed[member := self._active[index]]
+            detail = self._detail(len(steps), last=last)
+            orders.append(Order(member, snapshot if wait else snapshot.copy(), detail))
+            steps.append(self.step)
+        if due:
+            self.population.peaks[due] = 0
+        self._keep(self._backlog.finish(orders) if wait else self._backlog.add(orders))
 
-    def _frames(self, due: list[int], *, last: bool) -> dict[int, Frame]:
-        """For those that have none of this step."""
+    def _take(self, orders: list[Order], background: bool) -> list[Taken]:
+        """Touches nothing but the evaluator, so it may run beside the training."""
         alike = defaultdict(list)
-        for index in due:
-            taken = self._active[index].recording.frames
-            if not taken or taken[-1].step != self.step:
-                alike[self._detail(len(taken), last=last)].append(index)
-        found = (self._evaluator.frames(members, detail) for detail, members in alike.items())
-        return {index: frame for own in found for index, frame in own.items()}
+        for order in orders:
+            alike[order.detail].append(order.snapshot)
+        with one_thread(large_kernels=max(1, self._threads // (1 + background))):
+            frames: dict[Snapshot, Frame] = {}
+            for detail, snapshots in alike.items():
+                frames |= self._evaluator.frames(snapshots, detail)
+            status = {own: status_after(frames[own], last=detail.last) for _, own, detail in orders}
+            # The frame that shows a divergence is that member's last after all.
+            if early := [
+                own for _, own, detail in orders if status[own] != "running" and not detail.last
+            ]:
+                frames |= self._evaluator.frames(early, self._detail(0, last=True))
+            ended = [own for own in status if status[own] != "running" and not self._bare]
+            kept = self._evaluator.state_dicts(ended) if ended else {}
+        return [Taken(member, frames[own], status[own], kept.get(own)) for member, own, _ in orders]
+
+    def _keep(self, results: Iterable[Taken]) -> None:
+        for member, frame, status, kept in results:
+            if member.recording.status == "running":  # or it trained on past its end
+                member.recording.frames.append(frame)
+                member.weights, member.recording.status = kept, status
 
     def _detail(self, taken: int, *, last: bool) -> Detail:
         if self._bare:
@@ -139,12 +194,6 @@ class Training(Loop[Experiment]):
             responses=tenth or taken * sum(self.spec.widths) < RESPONSE_BUDGET,
         )
 
-    def _end(self, statuses: dict[int, Status]) -> None:
-        kept = {} if self._bare or not statuses else self._evaluator.state_dicts(list(statuses))
-        for index, status in statuses.items():
-            self._active[index].weights = kept.get(index)
-            self._active[index].recording.status = status
-
     def _drop_ended(self) -> None:
         left = [i for i, member in enumerate(self._active) if member.recording.status == "running"]
         if 0 < len(left) < len(self._active):
@@ -152,14 +201,16 @@ class Training(Loop[Experiment]):
         self._active = [self._active[index] for index in left]
 
     def _working(self) -> AbstractContextManager[object]:
-        return one_thread(large_kernels=self._threads)
+        return one_thread(large_kernels=self._threads - self._backlog.busy * (self._threads // 2))
 
     def _set_lr(self, index: int, lr: float) -> None:
         self.population.set_lr(index, lr)
 
     def _revive(self, index: int) -> None:
         population = self.population
-        now = self._evaluator.frames([index], Detail(sampled=False))[index]
+        (now,) = self._evaluator.frames(
+            population.snapshots([index]), Detail(sampled=False)
+        ).values()
         lost = np.isin(now.units["state"], [STATES.index(s) for s in ("dead", "stuck", "dormant")])
         params, *state = (flat[index, None] for flat in (population.params, *population.state))
         weights.revive(population.experiments[index], self.spec, params, state, lost, self.step)

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 
@@ -23,6 +22,7 @@ Arrays = dict[str, np.ndarray]
 class Measurements:
     """All that was measured of one network at one step."""
 
+    step: int
     layers: Sequence[LayerStats]
     weights: Mapping[str, Sequence[float] | np.ndarray]  # OF_OUTPUT_LAYER by layer, the output last
     overall: Mapping[str, float]
@@ -31,19 +31,14 @@ class Measurements:
     heads: Sequence[HeadStats] = ()
 
 
-def make_frame(step: int, *measured: Any, **more: Any) -> Frame:
-    """One network's, from the fields of `Measurements`."""
-    return make_frames(step, [Measurements(*measured, **more)])[0]
-
-
-def make_frames(step: int, networks: Sequence[Measurements]) -> list[Frame]:
+def make_frames(networks: Sequence[Measurements]) -> list[Frame]:
     """Of networks with the same layers, worked out as if they were one long network."""
     layers: Arrays = {}
     units: Arrays = {"firing_rate": np.empty(0, np.float32), "state": np.empty(0, np.uint8)}
     if stats := [layer for network in networks for layer in network.layers]:
         layers, units = _from_stats(stats)
     each = (_split(own, len(networks)) for own in (layers, units))
-    return [_frame(step, *own) for own in zip(networks, *each, strict=True)]
+    return [_frame(*own) for own in zip(networks, *each, strict=True)]
 
 
 def _split(arrays: Arrays, parts: int) -> list[Arrays]:
@@ -51,7 +46,7 @@ def _split(arrays: Arrays, parts: int) -> list[Arrays]:
     return [{name: own[part] for name, own in rows.items()} for part in range(parts)]
 
 
-def _frame(step: int, network: Measurements, by_layer: Arrays, units: Arrays) -> Frame:
+def _frame(network: Measurements, by_layer: Arrays, units: Arrays) -> Frame:
     weights, pictures = network.weights, dict(network.pictures)
     known = {name: np.array(weights[name], float) for name in OF_OUTPUT_LAYER if name in weights}
     if layers := network.layers:
@@ -63,7 +58,7 @@ def _frame(step: int, network: Measurements, by_layer: Arrays, units: Arrays) ->
     each = [own.metrics() for own in network.heads]
     by_head = {name: np.concatenate([own[name] for own in each]) for name in BY_HEAD if each}
     logged = _finite(network.logged)
-    return Frame(step, _finite(overall), by_layer, units, pictures, logged, by_head)
+    return Frame(network.step, _finite(overall), by_layer, units, pictures, logged, by_head)
 
 
 def _finite(values: Mapping[str, float]) -> dict[str, float]:

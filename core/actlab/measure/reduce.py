@@ -29,7 +29,7 @@ class Reduction:
     curve: Curve
     sizes: list[int]  # the rows of each chunk
     exact_zeros: bool
-    tensors: list[Tensor]  # sums and extremes by chunk, then samples
+    tensors: list[Tensor]  # sums and extremes by chunk, a sample, and perhaps histograms
 
     def stats(self, arrays: list[np.ndarray]) -> list[LayerStats]:
         sums, extremes, sample, *pictured = arrays
@@ -45,7 +45,7 @@ class Reduction:
         if self.exact_zeros:  # where it is zero it is off, whatever its curve says
             counts[:, 0] = counted[-1]
             counts[:, [1, 3]] = np.maximum(counts[:, [1, 3]], counts[:, :1])
-        pictures = _histograms(*pictured) if pictured else [None] * len(counts)
+        pictures = pictured[0].astype(np.float32) if pictured else [None] * len(counts)
         parts = zip(
             counts, totals, extremes[:, 0].max(axis=0).tolist(), sample, pictures, strict=True
         )
@@ -73,15 +73,14 @@ def reduce_layers(
         sums.append(torch.stack(own))
         extremes.append(torch.stack([peak, scale]))
         sizes.append(y.shape[1] * y.shape[3])
-    rows = max(1, HISTOGRAM_VALUES // pre.shape[2])
-    samples = [SAMPLE_ROWS, *[rows] * histograms]
-    kept = [at_least_single(some_rows(pre, count)).clone() for count in samples]
+    kept = [at_least_single(some_rows(pre, SAMPLE_ROWS)).clone()]
+    kept += [_histograms(pre)] if histograms else []
     return Reduction(curve, sizes, exact_zeros, [torch.stack(sums), torch.stack(extremes), *kept])
 
 
-def count_below(pre: Tensor, curve: Curve) -> Tensor:
+def count_below(pre: Tensor, curve: Curve, work: Tensor) -> Tensor:
     """Only the counts of a stack, for `count_regions`: (ends of segments, layers, units)."""
-    below = _below(pre, curve, torch.empty_like(pre))
+    below = _below(pre, curve, work)
     return torch.stack(below) if below else pre.new_empty(0, len(pre), pre.shape[2])
 
 
@@ -150,8 +149,10 @@ def _region_matrix(segments: tuple) -> np.ndarray:
     return -np.diff(inside, axis=1, append=0)
 
 
-def _histograms(pre: np.ndarray) -> np.ndarray:
+def _histograms(pre: Tensor) -> Tensor:
     """(layers, BINS). NaN goes into one more bin, which is dropped."""
-    places = ((pre + REACH) * (BINS / (2 * REACH))).clip(0, BINS - 1)
-    bins = np.fmin(places, BINS, out=places).astype(np.intp).reshape(len(pre), -1)
-    return np.array([np.bincount(own, minlength=BINS)[:BINS] for own in bins], dtype=np.float32)
+    values = at_least_single(some_rows(pre, max(1, HISTOGRAM_VALUES // pre.shape[2])))
+    places = (values + REACH).mul_(BINS / (2 * REACH)).clamp_(0, BINS - 1).nan_to_num_(BINS)
+    bins = places.flatten(1).long()
+    ones = values.new_ones(()).expand_as(bins)
+    return values.new_zeros(len(pre), BINS + 1).scatter_add_(1, bins, ones)[:, :BINS]

@@ -44,10 +44,13 @@ class Session:
         frames: int | None = None,
         bare: bool = False,
         replay: bool = True,
+        prompt: bool = True,
     ) -> None:
         self.training: Loop[Any]
         if networks := [own.located() for own in experiments if isinstance(own, Experiment)]:
-            self.training = Training(networks, frames=frames, bare=bare, replay=replay)
+            self.training = Training(
+                networks, frames=frames, bare=bare, replay=replay, prompt=prompt
+            )
         else:
             (task,) = experiments
             self.training = TaskTraining(with_code(task), frames=frames, bare=bare)  # type: ignore[arg-type]
@@ -62,7 +65,10 @@ class Session:
     def advance(self, **limits: Any) -> None:
         """As `Loop.advance`."""
         self.training.advance(**limits)
-        self.flush(weights=time.monotonic() - self._saved_at > WEIGHTS_EVERY)
+        due = time.monotonic() - self._saved_at > WEIGHTS_EVERY
+        if due and self.runs[0].folder:
+            self.training.catch_up()
+        self.flush(weights=due)
 
     def flush(self, *, weights: bool) -> None:
         """Weights are saved only at a frame, so that a live run's copy can end there."""
@@ -90,16 +96,21 @@ class Session:
     ) -> None:
         with ExitStack() as ending:  # every folder is let go, even if one cannot be written
             for run in self.runs:
-                if run.status == "running":
-                    run.recording.status = "stopped"
-                ending.callback(run.flush)
+                ending.callback(_stop, run)
+            self.training.catch_up()
+
+
+def _stop(run: Run) -> None:
+    if run.status == "running":
+        run.recording.status = "stopped"
+    run.flush()
 
 
 def train_together(
     experiments: Sequence[AnySettings], frames: int | None = None, bare: bool = False
 ) -> list[Run]:
     """Train experiments of one spec to the end, in memory, with few pictures."""
-    with Session(experiments, frames=frames, bare=bare, replay=False) as session:
+    with Session(experiments, frames=frames, bare=bare, replay=False, prompt=False) as session:
         for _ in session:
             pass
     return session.runs
@@ -140,7 +151,7 @@ def train(
     With `folder`, the run is written there as it trains, and `actlab.load` can open it meanwhile.
     `progress` is called with the number of steps done.
     """
-    with Session([experiment], [folder] if folder else [], frames=frames) as session:
+    with Session([experiment], [folder] if folder else [], frames=frames, prompt=False) as session:
         for step in session:
             if progress:
                 progress(step)

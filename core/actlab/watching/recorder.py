@@ -9,7 +9,7 @@ from torch import Tensor
 from actlab import metrics
 from actlab.capture import ModuleIndex
 from actlab.capture.sites import Site
-from actlab.measure.frame import make_frame
+from actlab.measure.frame import Measurements, make_frames
 from actlab.measure.heads import HeadStats
 from actlab.measure.layer import LayerStats
 from actlab.recording import Attention, Frame, Layer, Recording, Wiring
@@ -178,9 +178,8 @@ class Recorder:
             own if own and len(own.queries) == count else HeadStats.empty(count)
             for own, count in found
         ]
-        return make_frame(
-            window.step, layers, weights, overall, logged=own | window.own, heads=heads
-        )
+        measured = Measurements(window.step, layers, weights, overall, {}, own | window.own, heads)
+        return make_frames([measured])[0]
 
     def update(self, **fields: object) -> None:
         """Change the recording's setup."""

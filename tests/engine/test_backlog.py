@@ -1,0 +1,106 @@
+"""Frames that are put off, batched or taken on another thread are the frames taken at once."""
+
+import threading
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from actlab import Event, Experiment, load, train
+from actlab.engine import spec
+from actlab.engine.backlog import Backlog
+from actlab.engine.evaluator import Evaluator
+from actlab.threads import threads
+from tests.engine.reference import FORMULA, assert_same_frames, assert_same_run, finished
+
+BASE = Experiment(depth=3, width=20, steps=40)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"dataset": "spirals", "activation": FORMULA, "residual": True, "norm": "layer"},
+        {"dataset": "sine", "width": [9, 9, 4], "norm": "batch", "dropout": 0.1},
+        {"optimizer": "sgd", "lr": 20.0, "activation": "elu"},  # diverges
+        {"events": [Event(step=7, lr=0.3), Event(step=20, revive=True)]},
+        {"depth": 1, "steps": 1000},  # with ranks on the way
+    ],
+)
+def test_a_run_is_the_same_whenever_its_frames_are_taken(changes, count):
+    experiment = BASE.replace(**changes)
+    with threads(count):
+        assert_same_run(train(experiment), finished([experiment])[0])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_member_ends_at_the_frame_that_shows_its_divergence(monkeypatch, count):
+    """Its batches stay finite, so it has trained on by the time that frame is taken."""
+    frames = Evaluator.frames
+
+    def spoilt(self, snapshots, detail):
+        found = frames(self, snapshots, detail)
+        for own, frame in found.items():
+            if (own.experiment.seed, own.step) == (1, 11):
+                frame.overall["loss"] = float("nan")
+        return found
+
+    monkeypatch.setattr(Evaluator, "frames", spoilt)
+    experiments = [BASE.replace(seed=seed) for seed in range(3)]
+    with threads(count):
+        late = finished(experiments, prompt=False)
+    assert [own.recording.frames[-1].step for own in late] == [40, 11, 40]
+    for ours, theirs in zip(late, finished(experiments), strict=True):
+        assert_same_run(ours, theirs)
+
+
+@pytest.mark.parametrize(("room", "batched"), [(spec.BACKLOG_BYTES, True), (0, False)])
+def test_frames_are_batched_on_another_thread_if_their_weights_may_wait(monkeypatch, room, batched):
+    frames, seen = Evaluator.frames, []
+
+    def noted(self, snapshots, detail):
+        seen.append((len(snapshots), threading.current_thread() is threading.main_thread()))
+        return frames(self, snapshots, detail)
+
+    monkeypatch.setattr(Evaluator, "frames", noted)
+    monkeypatch.setattr(spec, "BACKLOG_BYTES", room)
+    with threads(2):
+        train(BASE.replace(steps=2000))
+    assert any(size > 1 and not here for size, here in seen) == batched
+
+
+def test_an_interrupted_run_keeps_the_frames_that_it_had_put_off(tmp_path):
+    def interrupt(step):
+        if step == 13:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), threads(2):
+        train(BASE, folder=tmp_path / "run", progress=interrupt)
+    stopped = load(tmp_path / "run")
+    assert stopped.status == "stopped"
+    assert_same_frames(stopped.recording.frames, train(BASE).recording.frames[:14])
+
+
+@settings(max_examples=40)
+@given(
+    st.lists(st.tuples(st.integers(0, 5), st.booleans()), max_size=12),
+    st.integers(1, 4),
+    st.integers(0, 6),
+    st.booleans(),
+)
+def test_every_result_comes_once_and_in_order(calls, batch, most, background):
+    alone = threading.Lock()
+
+    def work(jobs, _):
+        assert alone.acquire(blocking=False)
+        threading.Event().wait(0.001)
+        alone.release()
+        return [-job for job in jobs]
+
+    backlog = Backlog(work, batch=batch, most=most, background=background)
+    results, given = [], 0
+    for count, wait in [*calls, (0, True)]:
+        results += (backlog.finish if wait else backlog.add)(range(given, given := given + count))
+        assert given - len(results) <= (0 if wait else most + batch - 1)
+    assert results == [-job for job in range(given)]
