@@ -1,6 +1,8 @@
 """Frames that are put off, batched or taken on another thread are the frames taken at once."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +12,7 @@ from actlab import Event, Experiment, load, train
 from actlab.engine import spec
 from actlab.engine.backlog import Backlog
 from actlab.engine.evaluator import Evaluator
+from actlab.engine.training import Training
 from actlab.threads import threads
 from tests.engine.reference import FORMULA, assert_same_frames, assert_same_run, finished
 
@@ -80,6 +83,20 @@ def test_an_interrupted_run_keeps_the_frames_that_it_had_put_off(tmp_path):
     stopped = load(tmp_path / "run")
     assert stopped.status == "stopped"
     assert_same_frames(stopped.recording.frames, train(BASE).recording.frames[:14])
+
+
+def test_buffers_are_freed_without_waiting_for_the_garbage_collector():
+    """A map makes thousands of trainings."""
+    gc.disable()
+    try:
+        training = Training([BASE], prompt=False)
+        while not training.done:
+            training.advance()
+        held = [weakref.ref(own) for own in (training.population, training._evaluator._groups[1])]
+        del training
+        assert [own() for own in held] == [None, None]
+    finally:
+        gc.enable()
 
 
 @settings(max_examples=40)

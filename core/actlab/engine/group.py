@@ -34,6 +34,7 @@ class Detail:
     pictures: bool = False  # histograms and the fit
     rank: bool = False
     responses: bool = False
+    weights: bool = False  # kept beside the frame
 
 
 @dataclass(eq=False)

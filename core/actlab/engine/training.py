@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,11 +15,12 @@ from actlab.engine.backlog import Backlog
 from actlab.engine.evaluator import Evaluator
 from actlab.engine.group import Detail
 from actlab.engine.kernels import one_thread
-from actlab.engine.loop import Loop, Member, status_after
+from actlab.engine.loop import Loop, Member
 from actlab.engine.modules import curve_of
-from actlab.engine.population import Population, Snapshot
+from actlab.engine.orders import Order, Taken, take
+from actlab.engine.population import Population
 from actlab.engine.spec import PopulationSpec
-from actlab.recording import STATES, Frame, Layer, Recording, Setup, Status
+from actlab.recording import STATES, Layer, Recording, Setup
 from actlab.settings.experiment import Experiment
 from actlab.settings.schedule import default_frames, frame_steps
 from actlab.threads import allowed_threads
@@ -27,23 +28,6 @@ from actlab.threads import allowed_threads
 BATCH_STEPS = 8  # at most, whose frames are taken together
 DETAIL_EVERY = 10  # frames
 RESPONSE_BUDGET = 100_000  # units × frames with responses in every frame; then in every tenth
-
-
-class Order(NamedTuple):
-    """A frame to be taken."""
-
-    member: Member[Experiment]
-    snapshot: Snapshot
-    detail: Detail
-
-
-class Taken(NamedTuple):
-    """A frame, and how its member stands after it. One that has ended may have weights."""
-
-    member: Member[Experiment]
-    frame: Frame
-    status: Status
-    weights: dict[str, np.ndarray] | None
 
 
 class Training(Loop[Experiment]):
@@ -81,7 +65,8 @@ class Training(Loop[Experiment]):
         self._prompt = prompt or events or most < 2 * len(experiments)
         background = not self._prompt and allowed_threads() > 1
         batch = min(spec.measured_together(sampled=True), BATCH_STEPS * len(experiments))
-        self._backlog = Backlog(self._take, batch=batch, most=most, background=background)
+        work = partial(take, self._evaluator, self._detail(0, last=True), self._threads)
+        self._backlog = Backlog(work, batch=batch, most=most, background=background)
 
     @property
     def step(self) -> int:
@@ -157,25 +142,6 @@ class Training(Loop[Experiment]):
             self.population.peaks[due] = 0
         self._keep(self._backlog.finish(orders) if wait else self._backlog.add(orders))
 
-    def _take(self, orders: list[Order], background: bool) -> list[Taken]:
-        """Touches nothing but the evaluator, so it may run beside the training."""
-        alike = defaultdict(list)
-        for order in orders:
-            alike[order.detail].append(order.snapshot)
-        with one_thread(large_kernels=max(1, self._threads // (1 + background))):
-            frames: dict[Snapshot, Frame] = {}
-            for detail, snapshots in alike.items():
-                frames |= self._evaluator.frames(snapshots, detail)
-            status = {own: status_after(frames[own], last=detail.last) for _, own, detail in orders}
-            # The frame that shows a divergence is that member's last after all.
-            if early := [
-                own for _, own, detail in orders if status[own] != "running" and not detail.last
-            ]:
-                frames |= self._evaluator.frames(early, self._detail(0, last=True))
-            ended = [own for own in status if status[own] != "running" and not self._bare]
-            kept = self._evaluator.state_dicts(ended) if ended else {}
-        return [Taken(member, frames[own], status[own], kept.get(own)) for member, own, _ in orders]
-
     def _keep(self, results: Iterable[Taken]) -> None:
         for member, frame, status, kept in results:
             if member.recording.status == "running":  # or it trained on past its end
@@ -192,6 +158,7 @@ class Training(Loop[Experiment]):
             pictures=tenth or self._replay,
             rank=last or (tenth and self.spec.steps >= LONG_RUN),  # no rule reads it in a short run
             responses=tenth or taken * sum(self.spec.widths) < RESPONSE_BUDGET,
+            weights=last,
         )
 
     def _drop_ended(self) -> None:
