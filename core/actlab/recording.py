@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 TOP_K, THRESHOLDED = "top-k", "thresholded"  # codes; "threshold" is an activation of PyTorch
-STATES = ("missing", "dead", "stuck", "dormant", "active")  # a unit has the first that applies
+UNIT_STATES = ("missing", "dead", "stuck", "dormant", "active")  # each has the first that applies
 REACH = 6.0  # curves and histograms of pre-activations span ±REACH; the end bins hold the rest
 BINS = 48
 CURVE_X = np.linspace(-REACH, REACH, 2 * BINS + 1)
@@ -160,7 +160,7 @@ class Frame:
     step: int
     overall: dict[str, float]  # of metrics.OVERALL
     layers: dict[str, np.ndarray]  # of metrics.BY_LAYER, each (layers,)
-    units: dict[str, np.ndarray]  # firing_rate, and state as an index into STATES; layer by layer
+    units: dict[str, np.ndarray]  # firing_rate, and state as an index into UNIT_STATES; by layer
     pictures: dict[str, np.ndarray] = field(default_factory=dict)  # not in every frame
     logged: dict[str, float] = field(default_factory=dict)  # the user's own; no rule reads them
     heads: dict[str, np.ndarray] = field(default_factory=dict)  # of metrics.BY_HEAD, end to end
@@ -276,7 +276,7 @@ class Recording:
         columns = {
             "unit": np.tile(np.array(numbers, dtype=np.int64), len(self.frames)),
             "firing_rate": self.by_unit("firing_rate").ravel(),
-            "state": pd.Index(STATES).take(self.by_unit("state").ravel().astype(np.intp)),
+            "state": pd.Index(UNIT_STATES).take(self.by_unit("state").ravel().astype(np.intp)),
         }
         if any("rows_since_fired" in frame.units for frame in self.frames):
             columns["rows_since_fired"] = self.by_unit("rows_since_fired").ravel()

@@ -24,7 +24,7 @@ from actlab.charts.chart import (
 )
 from actlab.diagnose import wording
 from actlab.metrics import number
-from actlab.recording import BINS, CURVE_X, REACH, STATES
+from actlab.recording import BINS, CURVE_X, REACH, UNIT_STATES
 
 HEIGHT = 175
 LABELLED_LAYERS = 10  # with more bars, their numbers would collide
@@ -78,7 +78,7 @@ def _lost_chart(x: alt.X) -> Any:
 
 def _lost(view: View) -> Tables:
     sizes, frame = view.recording.sizes, view.last_finite("stuck")
-    flags = frame.units["state"] == np.array([[STATES.index(state)] for state in LOST])
+    flags = frame.units["state"] == np.array([[UNIT_STATES.index(state)] for state in LOST])
     shares = np.add.reduceat(flags, np.cumsum(sizes) - sizes, axis=1, dtype=float) / sizes
     tops = shares.cumsum(axis=0)
     return {

@@ -22,13 +22,13 @@ from actlab.charts.chart import (
 )
 from actlab.charts.fit import signed
 from actlab.charts.history import timeline, timeline_tables
-from actlab.recording import STATES
+from actlab.recording import UNIT_STATES
 
 DRAWN = 1200  # units drawn as marks; more become a picture, under unseen marks that take clicks
 CLICKABLE = 8192  # marks; with more units, one stands for several neighbours
 PICTURE_WIDTH = 1024
 SELECTION = "unit"
-SHOWN = (*STATES, "saturated")  # the last is an active unit that is on a tail for most rows
+SHOWN = (*UNIT_STATES, "saturated")  # the last is an active unit that is on a tail for most rows
 MEANINGS = {
     "dead": "always zero",
     "stuck": "always on a flat part",
@@ -40,8 +40,8 @@ MEANINGS = {
 
 def _shown(states: np.ndarray, rates: np.ndarray, bounded: np.ndarray | bool) -> np.ndarray:
     """Indices into SHOWN. A rectifier is meant to be flat on many rows, and does not count."""
-    saturated = bounded & (states == STATES.index("active")) & (rates < 0.5)
-    return np.where(saturated, len(STATES), states)
+    saturated = bounded & (states == UNIT_STATES.index("active")) & (rates < 0.5)
+    return np.where(saturated, len(UNIT_STATES), states)
 
 
 def _states(view: View) -> np.ndarray:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 
 from actlab.engine.kernels import Call
 from actlab.engine.threaded import Threaded
@@ -20,10 +20,20 @@ from actlab.private_torch import fused_adamw
 class Optimizer:
     """One optimizer's state and kernels."""
 
-    pytorch: str  # its constructor in torch.optim, up to the rate and decay
+    pytorch: partial  # with all but the parameters, rate and decay
     slots: int  # buffers of state; the first holds the step, and with none the gradient does
     calls: Callable[..., list[Call]]  # of the gradient, the count of steps and the slots
     decoupled_decay: bool = False
+
+    def options(self, lr: float, decay: float) -> dict[str, float]:
+        """For `pytorch`. AdamW decays unless it is told not to."""
+        return {"lr": lr} | ({"weight_decay": decay} if decay or self.decoupled_decay else {})
+
+    def code(self, **options: float | str) -> str:
+        """The line that makes it in a script. Text stands for a variable."""
+        given = (self.pytorch.keywords | options).items()
+        named = "".join(f", {k}={v:{'' if isinstance(v, str) else 'g'}}" for k, v in given)
+        return f"optimizer = torch.optim.{self.pytorch.func.__name__}(model.parameters(){named})"
 
 
 def _momentum(grads: Tensor, count: Tensor, velocity: Tensor) -> list[Call]:
@@ -51,9 +61,9 @@ def _adam(grads: Tensor, count: Tensor, step: Tensor, mean: Tensor, square: Tens
 
 
 OPTIMIZERS = {
-    "sgd": Optimizer("SGD(model.parameters()", 0, lambda grads, count: []),
-    "momentum": Optimizer("SGD(model.parameters(), momentum=0.9", 1, _momentum),
-    "rmsprop": Optimizer("RMSprop(model.parameters()", 2, _rmsprop),
-    "adam": Optimizer("Adam(model.parameters()", 3, _adam),
-    "adamw": Optimizer("AdamW(model.parameters()", 3, _adam, decoupled_decay=True),
+    "sgd": Optimizer(partial(optim.SGD), 0, lambda grads, count: []),
+    "momentum": Optimizer(partial(optim.SGD, momentum=0.9), 1, _momentum),
+    "rmsprop": Optimizer(partial(optim.RMSprop), 2, _rmsprop),
+    "adam": Optimizer(partial(optim.Adam), 3, _adam),
+    "adamw": Optimizer(partial(optim.AdamW), 3, _adam, decoupled_decay=True),
 }

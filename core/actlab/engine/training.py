@@ -20,7 +20,7 @@ from actlab.engine.modules import curve_of
 from actlab.engine.orders import Order, Taken, take
 from actlab.engine.population import Population
 from actlab.engine.spec import PopulationSpec
-from actlab.recording import STATES, Layer, Recording, Setup
+from actlab.recording import UNIT_STATES, Layer, Recording, Setup
 from actlab.settings.experiment import Experiment
 from actlab.settings.schedule import default_frames, frame_steps
 from actlab.threads import allowed_threads
@@ -178,6 +178,8 @@ class Training(Loop[Experiment]):
         (now,) = self._evaluator.frames(
             population.snapshots([index]), Detail(sampled=False)
         ).values()
-        lost = np.isin(now.units["state"], [STATES.index(s) for s in ("dead", "stuck", "dormant")])
+        lost = np.isin(
+            now.units["state"], [UNIT_STATES.index(s) for s in ("dead", "stuck", "dormant")]
+        )
         params, *state = (flat[index, None] for flat in (population.params, *population.state))
         weights.revive(population.experiments[index], self.spec, params, state, lost, self.step)

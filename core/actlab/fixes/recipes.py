@@ -39,14 +39,13 @@ def code(changed: Experiment | Task, changes: dict[str, Any]) -> str:
 
 
 def _optimizer(e: Experiment) -> str:
-    decay = f", weight_decay={e.weight_decay:g}" * bool(e.weight_decay or e.optimizer == "adamw")
-    return f"optimizer = torch.optim.{OPTIMIZERS[e.optimizer].pytorch}, lr={e.lr:g}{decay})"
+    chosen = OPTIMIZERS[e.optimizer]
+    return chosen.code(**chosen.options(e.lr, e.weight_decay))
 
 
 def _activation(e: Experiment) -> str:
-    name = (
-        "leaky_relu" if isinstance(e.activation, tuple) else e.activation
-    )  # only its leak changed
+    # Of a list of activations, only the leak can have changed.
+    name = "leaky_relu" if isinstance(e.activation, tuple) else e.activation
     module = activation_module(name, e.leak)
     arguments = f"{e.leak:g}" if name == "leaky_relu" else ""
     return f"activation = nn.{type(module).__name__}({arguments})  # in the hidden layers"

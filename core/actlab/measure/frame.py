@@ -110,7 +110,9 @@ def _from_stats(stats: Sequence[LayerStats]) -> tuple[Arrays, Arrays]:
     layers["rank"] = np.array([own.rank for own in stats], dtype=float)
     layers["rows"] = np.array([own.examples for own in stats], dtype=float)
     missing = np.repeat(broken, sizes)
-    applies = np.array([missing, zero == 1, flat == 1, dormant, np.ones_like(missing)])  # STATES
+    applies = np.array(
+        [missing, zero == 1, flat == 1, dormant, np.ones_like(missing)]
+    )  # UNIT_STATES
     units = {
         "firing_rate": np.where(missing, np.nan, 1 - flat).astype(np.float32),
         "state": applies.argmax(axis=0).astype(np.uint8),

@@ -44,15 +44,16 @@ def script(experiment: Experiment, setup: Setup, network: nn.Module) -> str:
     elif setup.classes:
         shares = "output.softmax(1)" if experiment.output in ("auto", "softmax") else "output"
         loss = f"F.mse_loss({shares}, F.one_hot(y, {len(setup.classes)}).float())"
+    optimizer = OPTIMIZERS[experiment.optimizer]
     return Template(
         files(__package__).joinpath("templates/network.py.txt").read_text("utf-8")
     ).substitute(
         helpers="".join(f"{helper}\n\n" for helper in helpers),
         layers="\n".join(f"        {source(block)}," for block in network.children()),
         loss=loss,
-        optimizer=OPTIMIZERS[experiment.optimizer].pytorch,
+        optimizer=optimizer.code(lr="lr", weight_decay=repr(experiment.weight_decay)),
         lr=experiment.rate_at(experiment.steps),
-        **experiment.model_dump(include={"weight_decay", "clip", "warmup", "batch_size", "steps"}),
+        **experiment.model_dump(include={"clip", "warmup", "batch_size", "steps"}),
     )
 
 

@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from actlab.errors import InputError
-from actlab.recording import STATES, Frame, Setup, Status
+from actlab.recording import UNIT_STATES, Frame, Setup, Status
 from actlab.settings.experiment import Experiment
 from actlab.settings.task import TaskSettings
 
@@ -149,7 +149,7 @@ def _decode_frame(body: bytes, version: int, layers: int, units: int, heads: int
             and all(values.shape == (heads,) for values in parts["heads"].values())
             and all(parts["units"][n].shape == (units,) for n in ("firing_rate", *parts["units"]))
             and parts["units"]["state"].dtype == np.uint8
-            and parts["units"]["state"].max(initial=0) < len(STATES)
+            and parts["units"]["state"].max(initial=0) < len(UNIT_STATES)
         )
     except (SafetensorError, KeyError, ValueError, TypeError):
         fits = False

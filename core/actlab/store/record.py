@@ -12,7 +12,7 @@ import numpy as np
 from actlab.data import BUILT_IN, Split
 from actlab.diagnose import Diagnosis, Finding, diagnose
 from actlab.errors import InputError
-from actlab.recording import STATES, Frame, Recording, Status
+from actlab.recording import UNIT_STATES, Frame, Recording, Status
 from actlab.settings.experiment import Experiment
 from actlab.settings.task import AnySettings, TaskSettings
 from actlab.store import format, home
@@ -127,7 +127,7 @@ class RunRecord:
         recording = self.recording
         return {
             name: np.flatnonzero(
-                frame.units["state"][recording.unit_range(index)] == STATES.index("dead")
+                frame.units["state"][recording.unit_range(index)] == UNIT_STATES.index("dead")
             ).tolist()
             for frame in recording.frames[-1:]
             for index, name in enumerate(recording.names)

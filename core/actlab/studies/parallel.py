@@ -36,9 +36,7 @@ LOST = (loky.BrokenProcessPool, ShutdownExecutorError)  # a helper was killed, o
 
 T = TypeVar("T")
 Numbered = tuple[int, AnySettings]
-Chunk = dict[
-    int, AnySettings
-]  # experiments of one spec or one task, by their position in the whole job
+Chunk = dict[int, AnySettings]  # of one spec, or one task; by position in the whole job
 
 
 def cores() -> int:

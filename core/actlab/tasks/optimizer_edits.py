@@ -2,18 +2,12 @@
 
 import torch
 
+from actlab.engine.optimizers import OPTIMIZERS
 from actlab.settings.task import TaskSettings
 from actlab.tasks.edits import Edit, refuse
 from actlab.tasks.source import Parts
 from actlab.tasks.survey import Survey
 
-CLASSES: dict[str, tuple[type[torch.optim.Optimizer], dict]] = {
-    "adam": (torch.optim.Adam, {}),
-    "adamw": (torch.optim.AdamW, {}),
-    "sgd": (torch.optim.SGD, {}),
-    "momentum": (torch.optim.SGD, {"momentum": 0.9}),
-    "rmsprop": (torch.optim.RMSprop, {}),
-}
 FUSED = (torch.optim.Adam, torch.optim.AdamW)
 EACH_GROUP = "for group in optimizer.param_groups:"
 
@@ -44,17 +38,13 @@ def fuse(optimizer: torch.optim.Optimizer) -> None:
 
 
 def optimizer(task: TaskSettings, found: Survey) -> Edit:
-    kind, options = CLASSES[task.optimizer or ""]
-    decay = highest(found.optimizer, "weight_decay")
-    options = options | {"lr": task.rate}
-    decay = decay if task.weight_decay is None else task.weight_decay
-    options |= {"weight_decay": decay} if decay or task.optimizer == "adamw" else {}
+    chosen, written = OPTIMIZERS[task.optimizer or ""], highest(found.optimizer, "weight_decay")
+    options = chosen.options(task.rate, written if task.weight_decay is None else task.weight_decay)
 
     def apply(parts: Parts) -> None:
-        parts.optimizer = kind(parts.model.parameters(), **options)
+        parts.optimizer = chosen.pytorch(parts.model.parameters(), **options)
 
-    arguments = ", ".join(f"{name}={value:g}" for name, value in options.items())
-    return Edit(apply, f"optimizer = torch.optim.{kind.__name__}(model.parameters(), {arguments})")
+    return Edit(apply, chosen.code(**options))
 
 
 def lr(task: TaskSettings, found: Survey) -> Edit:

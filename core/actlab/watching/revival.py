@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from actlab.capture import ModuleIndex
 from actlab.errors import InputError
-from actlab.recording import STATES, Layer
+from actlab.recording import UNIT_STATES, Layer
 from actlab.run import Run
 
 KINDS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -67,7 +67,7 @@ def revive(
 def _lost(layer: Layer, states: np.ndarray) -> np.ndarray:
     """A unit that is stuck on a tail still has an output, on which the next layer may rely."""
     lost = ["dead", "dormant", *["stuck"] * (layer.curve.rectifier and layer.curve.low > -0.5)]
-    return np.flatnonzero(np.isin(states, [STATES.index(state) for state in lost]))
+    return np.flatnonzero(np.isin(states, [UNIT_STATES.index(state) for state in lost]))
 
 
 def _changes(index: ModuleIndex, layer: Layer, units: np.ndarray) -> Iterator[Change]:
