@@ -64,7 +64,8 @@ class Training(Loop[Experiment]):
         events, most = any(e.events for e in experiments), spec.most_snapshots
         self._prompt = prompt or events or most < 2 * len(experiments)
         background = not self._prompt and allowed_threads() > 1
-        batch = min(spec.measured_together(sampled=True), BATCH_STEPS * len(experiments))
+        groups = len({(e.activations, e.leak) for e in experiments})
+        batch = min(groups * spec.measured_together(sampled=True), BATCH_STEPS * len(experiments))
         work = partial(take, self._evaluator, self._detail(0, last=True), self._threads)
         self._backlog = Backlog(work, batch=batch, most=most, background=background)
 

@@ -180,11 +180,11 @@ def _outcome(tried: Sequence[Fix]) -> str:
         return "None of these changes cures it."
     if not tried[0].changes:
         return "No change does clearly better than leaving it alone."
+    undoing = f" One that undoes a fault leads them all from within {2 * TIE}."
     return (
-        "Best first, by the mean and the worst of three seeds. Scores within "
-        f"{TIE} of the best are level; among those, one that undoes a fault leads, and then "
-        "sounder and smaller ones."
-    )
+        f"Best first, by the mean and the worst of three seeds. Scores within {TIE} of the best "
+        "are level, and among those the sounder and smaller changes lead."
+    ) + undoing * any(fix.undoes_fault and fix.works for fix in tried)
 
 
 def best_code(tried: Sequence[Fix]) -> str:

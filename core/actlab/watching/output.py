@@ -30,7 +30,8 @@ def summary(run: Run) -> str:
     diagnosis = run.diagnosis
     lines = [f"Activation Lab: {diagnosis.label}. {diagnosis.summary}"]
     for finding in diagnosis.findings:
-        lines.append(f"  {finding.severity}: {finding.message}")
+        if finding.message not in diagnosis.summary:
+            lines.append(f"  {finding.severity}: {finding.message}")
         if finding.advice:
             lines.append(f"    Advice (untried): {finding.advice}")
     dead = [(layer, units) for layer, units in run.dead_units.items() if units]
