@@ -55,6 +55,8 @@ def test_the_pasted_lines_train_as_the_change_does(changes, listed, plain):
     names = {"torch": torch, "nn": nn, "model": model, "optimizer": optimizer}
     torch.manual_seed(0)
     exec(task.replace(**changes).edit().code, names)
+    bound = {name for name in names if not name.startswith("_")}
+    assert bound <= {"torch", "nn", "model", "optimizer", "loss_fn"}  # and none of the user's
     plain(model, names["optimizer"], data, 8, names.get("loss_fn", F.nll_loss))
     with torch.no_grad():  # in which a transformer layer takes its fast path
         x = data[0][0]

@@ -14,6 +14,7 @@ from torch import nn
 
 import actlab
 from actlab import InputError, Task
+from actlab.fixes.task_proposals import TaskProposals
 from actlab.report import tables
 from actlab.watching import keeper
 
@@ -251,3 +252,11 @@ def test_the_command_runs_the_script_once_and_then_tries_fixes(tmp_path, home):
     (folder,) = home.glob("runs/*")
     best = actlab.load(folder).fixes[0]
     assert best.works and best.changes["lr"] <= 0.03 and best.code in done.stderr
+
+
+@pytest.mark.parametrize(("decay", "faults"), [(0.01, 0), (5.0, 1)])
+def test_a_high_rate_does_not_make_an_ordinary_decay_a_fault(mlp, listed, decay, faults):
+    model = mlp()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1.0, weight_decay=decay)
+    proposals = TaskProposals(Task(model, listed, F.cross_entropy, optimizer), [])
+    assert proposals.undone({"weight_decay": 0.0}) == faults

@@ -115,4 +115,4 @@ def test_it_prints_where_to_look_and_the_verdict_with_untried_advice(mlp, loop, 
     assert not printed.out
     assert printed.err.count("Dying units") == 1
     assert f"Advice (untried): {run.findings[0].advice}" in printed.err
-    assert "Dead in 1: 0, 1, 2" in printed.err
+    assert "Dead in 1: units 0, 1, 2" in printed.err

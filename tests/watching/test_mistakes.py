@@ -221,6 +221,15 @@ def test_embeddings_that_collapse():
     assert (run.verdict, run.learning) == ("collapse", "unknown")
 
 
+def test_a_dead_layer_explains_a_constant_output_unless_its_inputs_were_erased():
+    dead = parts.mlp(8, 32, 32, 3)
+    nn.init.constant_(dead[2].bias, -9)
+    erased = nn.Sequential(nn.Linear(8, 1), nn.LayerNorm(1), nn.ReLU(), nn.Linear(1, 3))
+    kinds = [{own.kind for own in watch(model).findings} for model in (dead, erased)]
+    assert "dying_units" in kinds[0]
+    assert ["collapse" in own for own in kinds] == [False, True]
+
+
 def test_a_detached_layer_is_a_warning_if_it_learns_anyway():
     model = parts.mlp(8, 128, 32, 3).insert(2, Apply(torch.Tensor.detach))
     run = watch(model)

@@ -92,8 +92,10 @@ def blind(e: Evidence) -> Cause | None:
     """The inputs vary, and the output has never done so."""
     if not (e.peak("input_signal") > 0 and e.peak("output_signal") <= 1e-6 * e.peak("output_peak")):
         return None
-    layers = e.named(np.flatnonzero(e.now("signal") <= 1e-6 * e.now("act_max")))
-    return Cause("blind", "blind", e.start, layers, secondary=True)
+    silent = np.flatnonzero(e.now("signal") <= 1e-6 * e.now("act_max"))
+    if any(e.now("stuck")[first] == 1 and e.now("pre_mean")[first] for first in silent[:1]):
+        return None  # its inputs lie on a flat part, and were not erased before they got there
+    return Cause("blind", "blind", e.start, e.named(silent), secondary=True)
 
 
 def went_blind(e: Evidence) -> Cause | None:

@@ -142,7 +142,8 @@ class TaskProposals:
             yield [{"bias": 0.0}]
         if like.dropout > HEAVY_DROPOUT:
             yield [{"dropout": 0.1}, {"dropout": 0.0}]
-        if like.weight_decay * (like.lr * 10 if like.optimizer == "adamw" else 1) > HEAVY_DECAY:
+        rate = like.lr if self._is_usual(like.lr) else self._usual  # a bad rate is its own fault
+        if like.weight_decay * (rate * 10 if like.optimizer == "adamw" else 1) > HEAVY_DECAY:
             yield [{"weight_decay": 0.0}]
         if not self._is_usual(task.rate):
             yield [*self._rates(self._usual, 1, 10 / 3, 1 / 3), {"lr": None}]

@@ -179,8 +179,8 @@ def _outcome(tried: Sequence[Fix]) -> str:
     if not tried[0].works:
         return "None of these changes cures it."
     if not tried[0].changes:
-        return "No change does clearly better than leaving it alone."
-    undoing = f" One that undoes a fault leads them all from within {2 * TIE}."
+        return "None of the changes is clearly better than your settings."
+    undoing = f" A change that undoes a fault comes first if it is within {2 * TIE} of the best."
     return (
         f"Best first, by the mean and the worst of three seeds. Scores within {TIE} of the best "
         "are level, and among those the sounder and smaller changes lead."

@@ -40,7 +40,7 @@ class Search(Generic[S]):
         for trial in self.trials if final else ():
             if len(trial.results) < SEEDS and not trial.note:
                 late = self._spent(1) or not trial.results
-                trial.note = OUT_OF_TIME if late else "Outranked on one seed"
+                trial.note = OUT_OF_TIME if late else "Tried on one seed only"
         return ranked(self.subject, [t for t in self.trials if len(t.results) == SEEDS or t.note])
 
     def _add(self, changes: Iterable[Changes]) -> list[Trial]:

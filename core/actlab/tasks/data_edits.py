@@ -91,10 +91,10 @@ def normalize(task: TaskSettings, found: Survey) -> Edit:
         path, (mean, std) = found.entry[0], moments(x, 1 if channels else -1)
         hook = partial(_standardised, mean, std)
         lines = [
-            _literal("x_mean", mean),
-            _literal("x_std", std),
+            _literal("_x_mean", mean),
+            _literal("_x_std", std),
             f"{expression(found.model, path)}.register_forward_pre_hook(",
-            "    lambda _, x, m=x_mean, s=x_std: ((x[0] - m.to(x[0])) / s.to(x[0]), *x[1:])",
+            "    lambda _, x, m=_x_mean, s=_x_std: ((x[0] - m.to(x[0])) / s.to(x[0]), *x[1:])",
             ")",
         ]
         edits.append(
@@ -106,9 +106,11 @@ def normalize(task: TaskSettings, found: Survey) -> Edit:
     if (y := large_targets(found)) is not None and found.output is not None:
         y_mean, y_std = moments(y if y.shape[1:] == found.output.shape[1:] else y.view(-1, 1), -1)
         lines = [
-            _literal("y_mean", y_mean),
-            _literal("y_std", y_std),
-            "model.register_forward_hook(lambda _, x, y, m=y_mean, s=y_std: y * s.to(y) + m.to(y))",
+            _literal("_y_mean", y_mean),
+            _literal("_y_std", y_std),
+            "model.register_forward_hook(",
+            "    lambda _, x, y, m=_y_mean, s=_y_std: y * s.to(y) + m.to(y)",
+            ")",
         ]
         rescale = partial(_rescaled, y_mean, y_std)
         edits.append(

@@ -1,6 +1,7 @@
 """A change to a task has two forms, which stand side by side: one is applied, one is pasted."""
 
 import keyword
+import re
 import textwrap
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -55,13 +56,15 @@ def assignment(model: nn.Module, path: str, value: str) -> str:
 
 
 def for_each(model: nn.Module, variable: str, paths: Iterable[str], *body: str) -> str:
-    """A loop over some of the model's modules or parameters, or nothing if there is none."""
+    """A loop over some of the model's modules or parameters, or nothing if there is none.
+    Like every name that pasted lines bind, its variable gets an underscore: `b` may be in use."""
+    body = tuple(re.sub(rf"(?<![\w.]){variable}\b", f"_{variable}", line) for line in body)
     listed = ", ".join(expression(model, path) for path in paths)
     if len(listed) > 72:
         listed = (
             f"\n{textwrap.indent(textwrap.fill(listed, 84, break_long_words=False), '    ')},\n"
         )
-    lines = [f"for {variable} in [{listed}]:", *(f"    {line}" for line in body)]
+    lines = [f"for _{variable} in [{listed}]:", *(f"    {line}" for line in body)]
     return "\n".join(lines) if listed else ""
 
 

@@ -186,10 +186,10 @@ def norm(task: TaskSettings, found: Survey) -> Edit:
 
     lines = []
     for path, (kind, sizes) in norms.items():
-        own = expression(found.model, path)
+        own, shape = expression(found.model, path), ", ".join(map(str, sizes))
         lines += [
-            f"norm = nn.{kind.__name__}({', '.join(map(str, sizes))}).to(next({own}.parameters()))",
-            assignment(found.model, path, f"nn.Sequential({own}, norm)"),
-            ADD_TO_OPTIMIZER.format("norm.parameters()"),
+            f"_norm = nn.{kind.__name__}({shape}).to(next({own}.parameters()))",
+            assignment(found.model, path, f"nn.Sequential({own}, _norm)"),
+            ADD_TO_OPTIMIZER.format("_norm.parameters()"),
         ]
     return Edit(apply, "\n".join(lines))

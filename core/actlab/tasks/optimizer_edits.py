@@ -9,7 +9,7 @@ from actlab.tasks.source import Parts
 from actlab.tasks.survey import Survey
 
 FUSED = (torch.optim.Adam, torch.optim.AdamW)
-EACH_GROUP = "for group in optimizer.param_groups:"
+EACH_GROUP = "for _group in optimizer.param_groups:"
 
 
 def highest(optimizer: torch.optim.Optimizer, name: str) -> float:
@@ -54,7 +54,7 @@ def lr(task: TaskSettings, found: Survey) -> Edit:
     line = f"*= {task.rate / max(written):g}" if len({*written}) > 1 else f"= {task.rate:g}"
     return Edit(
         lambda parts: set_rate(parts.optimizer, task.rate, rates(parts.optimizer)),
-        "" if found.scheduled else f'{EACH_GROUP}\n    group["lr"] {line}',
+        "" if found.scheduled else f'{EACH_GROUP}\n    _group["lr"] {line}',
     )
 
 
@@ -68,15 +68,15 @@ def weight_decay(task: TaskSettings, found: Survey) -> Edit:
         for group in parts.optimizer.param_groups:
             group["weight_decay"] = task.weight_decay
 
-    return Edit(apply, f'{EACH_GROUP}\n    group["weight_decay"] = {task.weight_decay:g}')
+    return Edit(apply, f'{EACH_GROUP}\n    _group["weight_decay"] = {task.weight_decay:g}')
 
 
 def warmup(task: TaskSettings, found: Survey) -> Edit:
     """The training loop makes this change, and the next."""
     code = (
-        "warmup = torch.optim.lr_scheduler.LambdaLR(\n"
+        "_warmup = torch.optim.lr_scheduler.LambdaLR(\n"
         f"    optimizer, lambda step: min(1, (step + 1) / {task.warmup})\n)\n"
-        "optimizer.register_step_post_hook(lambda *_: warmup.step())"
+        "optimizer.register_step_post_hook(lambda *_: _warmup.step())"
     )
     return Edit(code=code * bool(task.warmup and not found.scheduled))
 
@@ -89,23 +89,23 @@ def held(task: TaskSettings, found: Survey) -> Edit:
     wanted = [float(f"{task.rate * own / max(written):g}") for own in written]
     share = f" * min(1, len(steps) / {task.warmup})" * bool(task.warmup)
     lines = [
-        "# This overrules your schedule, as the trials had none. Or make that peak at "
-        f"{task.rate:g}.",
-        f"def hold_rate(optimizer, *_{', steps=[]' * bool(share)}):",
+        "# This overrules your schedule, as the trials had none.",
+        f"# To keep the schedule, set its highest rate to {task.rate:g} instead.",
+        f"def _hold_rate(optimizer, *_{', steps=[]' * bool(share)}):",
         *["    steps.append(1)"] * bool(share),
         f"    {EACH_GROUP}"
         if len({*wanted}) == 1
-        else f"    for group, rate in zip(optimizer.param_groups, {wanted}):",
-        f'        group["lr"] = {wanted[0] if len({*wanted}) == 1 else "rate"}{share}',
-        "optimizer.register_step_pre_hook(hold_rate)",
+        else f"    for _group, rate in zip(optimizer.param_groups, {wanted}):",
+        f'        _group["lr"] = {wanted[0] if len({*wanted}) == 1 else "rate"}{share}',
+        "optimizer.register_step_pre_hook(_hold_rate)",
     ]
     return Edit(code="\n".join(lines))
 
 
 def clip(task: TaskSettings, found: Survey) -> Edit:
     code = (
-        "def clip(*_):\n"
+        "def _clip(*_):\n"
         f"    nn.utils.clip_grad_norm_(model.parameters(), {task.clip:g})\n"
-        "optimizer.register_step_pre_hook(clip)  # or call it before each optimizer.step()"
+        "optimizer.register_step_pre_hook(_clip)  # or call it before each optimizer.step()"
     )
     return Edit(code=code * bool(task.clip))

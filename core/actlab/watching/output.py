@@ -37,7 +37,8 @@ def summary(run: Run) -> str:
     dead = [(layer, units) for layer, units in run.dead_units.items() if units]
     for layer, units in dead[:SHOWN_LAYERS]:
         more = f" and {len(units) - SHOWN_UNITS} more" * (len(units) > SHOWN_UNITS)
-        lines.append(f"  Dead in {layer}: {', '.join(map(str, units[:SHOWN_UNITS]))}{more}")
+        listed = f"unit{'s' * (len(units) > 1)} {', '.join(map(str, units[:SHOWN_UNITS]))}"
+        lines.append(f"  Dead in {layer}: {listed}{more}")
     if len(dead) > SHOWN_LAYERS:
         lines.append(f"  run.dead_units lists those of all {len(dead)} layers.")
     lines += [f"  Not observed: {sentence}" for sentence in run.recording.setup.unobserved]
