@@ -117,7 +117,8 @@ def _play(controls: Controls, session: Session) -> Updates:
             obeyed += 1
         elif not controls.cancelled:
             # Extra frames keep the screen moving; they grow rarer, so that memory stays flat.
-            session.advance(seconds=min(max(0.25, worked / 100), 5), frame=True)
+            least = FRAME_SECONDS / 2 if controls.speed else 0.25
+            session.advance(seconds=min(max(least, worked / 200), 5), frame=True)
         worked += time.monotonic() - began
         yield None if order is None else {"obeyed": obeyed}
 
