@@ -55,9 +55,11 @@ def main() -> None:
 
     larger = seconds(partial(sweep, 300, lr=parse_values("lr", usual("lr", 160))))
     with patch.dict(os.environ, LOKY_MAX_CPU_COUNT="1"):  # four steps have all five frames
-        untrained = side_by_side({"": partial(sweep, VERDICT_FRAMES - 1)})[""]
+        cell = side_by_side({"0": partial(sweep, 0), "4": partial(sweep, VERDICT_FRAMES - 1)})
     heading(["The map", "Measured", "Target"])
-    row("A cell of four steps, on one core", f"{untrained / len(cells) * 1000:.1f} ms", "4 ms")
+    for name, frames in (("0", "one frame"), ("4", "all five frames")):
+        took = f"{cell[name] / len(cells) * 1000:.1f} ms"
+        row(f"A cell of {name} steps, with {frames} and its verdict, on one core", took, "4 ms")
     row("The first in a process, while its helper starts", f"{first:.1f} s", "")
     row("Ten times the cells", f"{larger / whole:.1f} times as long", "")
 

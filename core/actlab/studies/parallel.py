@@ -188,7 +188,12 @@ def _this_process(work: Callable[[Chunk], Any]) -> Iterator[Pool]:
 def _helpers(work: Callable[[Chunk], Any], count: int) -> Iterator[Pool]:
     """Other jobs share these processes, so they are told to stop, and never killed."""
     executor = loky.get_reusable_executor(
-        count, timeout=IDLE_SECONDS, initializer=_leave_with, initargs=(os.getpid(),)
+        count,
+        timeout=IDLE_SECONDS,
+        initializer=_leave_with,
+        initargs=(os.getpid(),),
+        # By default loky takes 300 MB for a leak, warns and restarts. A task's data is that much.
+        env={"LOKY_MAX_MEMORY_LEAK_SIZE": str(2 * WORKER_BYTES)},
     )
 
     def submit(*call: Any) -> Future:
