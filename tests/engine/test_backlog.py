@@ -14,7 +14,7 @@ from actlab.engine.backlog import Backlog
 from actlab.engine.evaluator import Evaluator
 from actlab.engine.training import Training
 from actlab.threads import threads
-from tests.engine.reference import FORMULA, assert_same_frames, assert_same_run, finished
+from tests.engine.reference import FORMULA, assert_same_run, finished
 
 BASE = Experiment(depth=3, width=20, steps=40)
 
@@ -73,16 +73,13 @@ def test_frames_are_batched_on_another_thread_if_their_weights_may_wait(monkeypa
     assert any(size > 1 and not here for size, here in seen) == batched
 
 
-def test_an_interrupted_run_keeps_the_frames_that_it_had_put_off(tmp_path):
-    def interrupt(step):
-        if step == 13:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt), threads(2):
-        train(BASE, folder=tmp_path / "run", progress=interrupt)
-    stopped = load(tmp_path / "run")
-    assert stopped.status == "stopped"
-    assert_same_frames(stopped.recording.frames, train(BASE).recording.frames[:14])
+def test_no_frame_waits_if_the_run_is_written_to_disk(tmp_path):
+    folder, lags = tmp_path / "run", []
+    with threads(2):
+        train(
+            BASE, folder=folder, progress=lambda n: lags.append(n - load(folder).history.step.max())
+        )
+    assert lags == [0] * 41
 
 
 def test_buffers_are_freed_without_waiting_for_the_garbage_collector():

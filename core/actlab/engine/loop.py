@@ -82,9 +82,6 @@ class Loop(ABC, Generic[S]):
             ]
             self._measure(due, last=self.step == self._schedule[-1])
 
-    def catch_up(self) -> None:
-        """Take any frames that were put off."""
-
     def add_event(self, event: Event) -> None:
         """Add to every member an event that is not in the past."""
         if event.step < self.step:

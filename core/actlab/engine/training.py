@@ -35,7 +35,7 @@ class Training(Loop[Experiment]):
 
     A `bare` training keeps no pictures, ranks or weights: it is for runs that only need a verdict.
     Without `replay`, pictures are only in every tenth frame and the last.
-    Unless `prompt`, frames lag behind the training until `catch_up`: those of several steps are
+    Unless `prompt`, frames lag behind the training until its end: those of several steps are
     taken in one batch, on another core if the caller allows PyTorch several threads. A network too
     large to share a population uses all of those.
     """
@@ -81,11 +81,6 @@ class Training(Loop[Experiment]):
         with self._working():
             (snapshot,) = self.population.snapshots([self._active.index(member)])
             return self._evaluator.state_dicts([snapshot])[snapshot]
-
-    def catch_up(self) -> None:
-        self._keep(self._backlog.finish())
-        with self._working():
-            self._drop_ended()
 
     def _setup(self, experiment: Experiment) -> Setup:
         split = experiment.split()
@@ -176,11 +171,8 @@ class Training(Loop[Experiment]):
 
     def _revive(self, index: int) -> None:
         population = self.population
-        (now,) = self._evaluator.frames(
-            population.snapshots([index]), Detail(sampled=False)
-        ).values()
-        lost = np.isin(
-            now.units["state"], [UNIT_STATES.index(s) for s in ("dead", "stuck", "dormant")]
-        )
+        (now,) = population.snapshots([index])
+        states = self._evaluator.frames([now], Detail(sampled=False))[now].units["state"]
+        lost = np.isin(states, [UNIT_STATES.index(own) for own in ("dead", "stuck", "dormant")])
         params, *state = (flat[index, None] for flat in (population.params, *population.state))
         weights.revive(population.experiments[index], self.spec, params, state, lost, self.step)

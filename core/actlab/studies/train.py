@@ -65,10 +65,7 @@ class Session:
     def advance(self, **limits: Any) -> None:
         """As `Loop.advance`."""
         self.training.advance(**limits)
-        due = time.monotonic() - self._saved_at > WEIGHTS_EVERY
-        if due and self.runs[0].folder:
-            self.training.catch_up()
-        self.flush(weights=due)
+        self.flush(weights=time.monotonic() - self._saved_at > WEIGHTS_EVERY)
 
     def flush(self, *, weights: bool) -> None:
         """Weights are saved only at a frame, so that a live run's copy can end there."""
@@ -96,14 +93,9 @@ class Session:
     ) -> None:
         with ExitStack() as ending:  # every folder is let go, even if one cannot be written
             for run in self.runs:
-                ending.callback(_stop, run)
-            self.training.catch_up()
-
-
-def _stop(run: Run) -> None:
-    if run.status == "running":
-        run.recording.status = "stopped"
-    run.flush()
+                if run.status == "running":
+                    run.recording.status = "stopped"
+                ending.callback(run.flush)
 
 
 def train_together(
@@ -151,7 +143,8 @@ def train(
     With `folder`, the run is written there as it trains, and `actlab.load` can open it meanwhile.
     `progress` is called with the number of steps done.
     """
-    with Session([experiment], [folder] if folder else [], frames=frames, prompt=False) as session:
+    folders = [folder] if folder else []  # there, a frame that waits would be lost to a kill
+    with Session([experiment], folders, frames=frames, prompt=bool(folder)) as session:
         for step in session:
             if progress:
                 progress(step)
