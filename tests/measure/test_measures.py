@@ -10,7 +10,7 @@ from torch import nn
 
 from actlab import Experiment, train
 from actlab.measure.device import norms
-from actlab.measure.reduce import effective_rank
+from actlab.measure.reduce import gram_of, rank_of
 from actlab.metrics import BY_LAYER
 from actlab.recording import BINS, REACH
 from benchmarks import plain
@@ -205,7 +205,7 @@ def test_swish_units_on_the_negative_side_are_stuck_and_not_dead():
 def test_sizes_survive_where_float32_squares_do_not(size):
     found = norms(torch.full((count,), size) for count in (100, 40_000))
     assert found == pytest.approx([10 * size, 200 * size], rel=1e-5, abs=0)
-    assert effective_rank(size * torch.eye(4)) == pytest.approx(4)
+    assert rank_of(gram_of(size * torch.eye(4)).numpy()) == pytest.approx(4)
     unscaled, scaled = (
         at_start(depth=5, activation="linear", init_scale=scale).act_std.iloc[-1]
         for scale in (1, size**0.2)

@@ -16,7 +16,7 @@ from actlab.engine.kernels import Call, run
 from actlab.engine.modules import curve_of
 from actlab.engine.network import Hidden, Network
 from actlab.engine.population import Snapshot, as_targets
-from actlab.engine.spec import EVAL_ROWS, SAMPLE_ROWS, PopulationSpec
+from actlab.engine.spec import EVAL_ROWS, EVAL_SAMPLE, PopulationSpec
 from actlab.engine.weights import kinds_of
 from actlab.measure.reduce import Reduction, count_below, gram_of, reduce_layers
 from actlab.recording import Curve
@@ -66,7 +66,7 @@ class Group:
         """Every fixed row goes forward, since only all of them show that a unit is dead. That
         gives the loss and the counts. All else is taken on the sample."""
         sampled = detail.sampled and self.spec.samples
-        network = whole = self._first(SAMPLE_ROWS if sampled else self.spec.eval_rows)
+        network = whole = self._first(EVAL_SAMPLE if sampled else self.spec.eval_rows)
         forward, stacks = self._forward(network), []
         for layers, pre, out, curve in self._stacks(network):
             run(chain(*forward[layers]))

@@ -14,7 +14,7 @@ from actlab.machine import memory_left
 from actlab.settings.experiment import Experiment
 
 EVAL_ROWS = 2048  # a frame rests on at most this many training rows
-SAMPLE_ROWS = 128  # of those, for means, deviations and gradients before the last frame
+EVAL_SAMPLE = 128  # of those, for means, deviations and gradients before the last frame
 MEMORY_SHARE = 0.5  # of the free memory, for one population
 CACHE_BYTES = 4 << 20  # populations up to this size train fastest per member
 GROUP_BYTES = 24 << 20  # of buffers, for the snapshots that are measured in one batch
@@ -129,7 +129,7 @@ class PopulationSpec:
     @property
     def samples(self) -> bool:
         """Whether a sample repays its own pass. Under batch norm, each row needs all the rest."""
-        return self.eval_rows > 2 * SAMPLE_ROWS and self.norm != "batch"
+        return self.eval_rows > 2 * EVAL_SAMPLE and self.norm != "batch"
 
     def measured_together(self, *, sampled: bool) -> int:
         """A power of two."""
@@ -137,7 +137,7 @@ class PopulationSpec:
         transient = 4 * self.eval_rows * (3 * sum(set(self.widths)) + self.inputs)
         each = self._pass_bytes(self.eval_rows)
         if sampled and self.samples:
-            each = self._pass_bytes(SAMPLE_ROWS) + transient
+            each = self._pass_bytes(EVAL_SAMPLE) + transient
         return 1 << max(1, budget // (each + 12 * self.size)).bit_length() - 1
 
     @property

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actlab.measure.device import at_least_single, largest_size, read, unit_scale
+from actlab.measure.device import at_least_single, largest_size, unit_scale
 from actlab.measure.layer import REGIONS, SAMPLE_ROWS, LayerStats
 from actlab.recording import BINS, REACH, Curve
 
@@ -115,10 +115,6 @@ def rank_of(gram: np.ndarray) -> float:
     if singular.sum() == 0:
         return 0.0
     return math.exp(torch.special.entr(singular / singular.sum()).sum())
-
-
-def effective_rank(out: Tensor) -> float:
-    return rank_of(*read([gram_of(out)]))
 
 
 def _chunks(stack: Tensor) -> Iterator[Tensor]:
