@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import Page
 
-from benchmarks import driver
+from testbed import driver
 
 FOLDER = Path(__file__).parent / "pictures"
 ANIMATION_WIDTH = 1100

@@ -21,8 +21,8 @@ from torch import Tensor, nn
 from actlab.engine.spec import EVAL_ROWS
 from actlab.settings.schedule import frame_steps
 from actlab.threads import threads
-from benchmarks import plain
 from benchmarks.timing import side_by_side
+from testbed import plain
 
 CORES = loky.cpu_count()
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, Page
 
-from benchmarks import driver
 from benchmarks.timing import heading, row
+from testbed import driver
 
 # Notes the time of every paint of every canvas, and of every key.
 SPY = """

@@ -23,7 +23,7 @@ from rich.progress import track
 import actlab
 from actlab.diagnose import SICK, diagnose
 from actlab.studies.train import train_for_verdicts, train_together
-from benchmarks import plain
+from testbed import plain
 
 Case = dict[str, Any]
 

@@ -25,8 +25,8 @@ from actlab.charts.chart import View
 from actlab.diagnose import diagnose
 from actlab.store import home
 from actlab.tasks.builtin import CNN, built_in
-from benchmarks import driver, plain
 from benchmarks.timing import heading, row, seconds
+from testbed import driver, plain
 
 NETWORK: dict[str, Any] = {
     "dataset": "breast_cancer",

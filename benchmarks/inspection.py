@@ -24,8 +24,8 @@ from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 
 import actlab
-from benchmarks.driver import ROOT
 from benchmarks.timing import heading, row
+from testbed.driver import ROOT
 
 Batches = list[dict[str, Tensor]]
 # Each model's activation modules, the modules that read a gated product, and its flat region's end.

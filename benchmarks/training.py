@@ -6,9 +6,9 @@ from pathlib import Path
 
 import actlab
 from actlab.settings.schedule import default_frames
-from benchmarks import plain
 from benchmarks.baselines import at_its_best, loops
 from benchmarks.timing import against, heading, images, row, side_by_side
+from testbed import plain
 
 CIRCLES = {"dataset": "circles", "depth": 6, "width": 32}
 # What differs from the defaults, and the target against a loop that logs nothing.

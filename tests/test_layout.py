@@ -13,8 +13,9 @@ ROOT = Path(__file__).parents[1]
 # Each part may import only those before it.
 ORDER = [
     "errors", "resources", "machine", "private_torch", "threads", "metrics", "recording", "data",
-    "settings", "measure", "diagnose", "charts", "engine", "capture", "tasks", "store", "report",
-    "run", "terminal", "watching", "trainer", "fixes", "studies", "guide", "jobs", "launch", "cli",
+    "settings", "measure", "diagnose", "charts", "engine", "capture", "isolation", "probe",
+    "revival", "tasks", "store", "report", "run", "terminal", "watching", "inspection", "fixes",
+    "studies", "guide", "jobs", "launch", "cli",
 ]  # fmt: skip
 BY_NAME = {"import_module", "__import__", "resolve_name"}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from benchmarks.plain import Settings
+from testbed.plain import Settings
 
 TABLES = ("digits", "wine", "breast_cancer")
 CLASSES = (*TABLES, "digits", "circles", "moons", "spirals", "xor", "blobs")

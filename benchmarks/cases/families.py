@@ -23,7 +23,7 @@ from benchmarks.cases.draw import (
     Networks,
     pick,
 )
-from benchmarks.plain import Settings
+from testbed.plain import Settings
 
 Fault = Callable[[Random, Settings], Settings]  # the fields to change in a healthy twin
 

@@ -20,9 +20,9 @@ from typing import Any
 
 import torch
 
-from benchmarks import plain
 from benchmarks.cases.families import FAMILIES, Family
 from benchmarks.cases.observe import Observed
+from testbed import plain
 
 Case = dict[str, Any]
 

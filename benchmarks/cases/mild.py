@@ -22,7 +22,6 @@ from typing import Any
 
 import torch
 
-from benchmarks import plain
 from benchmarks.cases import observe
 from benchmarks.cases.draw import (
     ADAPTIVE,
@@ -38,6 +37,7 @@ from benchmarks.cases.draw import (
 )
 from benchmarks.cases.generate import CHANCE_AND_GOOD, SEEDS, Case
 from benchmarks.cases.observe import Observed
+from testbed import plain
 
 GAP = 0.1  # the least by which the sick network trails its twin, and beats chance
 LEARNT = 0.25  # of the way from chance to the twin, at least

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from benchmarks import plain
+from testbed import plain
 
 # The pre-activation below which a rectifier is off, and the size beyond which a squashing
 # function is on a tail: there its slope is under 5% of its steepest.

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
-from benchmarks import plain
+from testbed import plain
 
 PAD, CLS, MASK, WORDS = 0, 1, 2, 43  # four topics of ten words follow the three special tokens
 

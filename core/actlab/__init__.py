@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from actlab.diagnose import Finding
     from actlab.errors import InputError
+    from actlab.inspection import inspect
+    from actlab.revival import revive
     from actlab.run import Run, load
     from actlab.settings.experiment import Event, Experiment
     from actlab.store.format import Fix
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     from actlab.studies.sweep import compare, stress, sweep
     from actlab.studies.train import train
     from actlab.tasks.task import Task
-    from actlab.watching import inspect, revive, watch
+    from actlab.watching.run import watch
 
 # Names are imported on first use, so that the pages and `actlab --help` do not wait for torch.
 _HOMES = {
@@ -25,14 +27,14 @@ _HOMES = {
     "Run": "actlab.run",
     "Task": "actlab.tasks.task",
     "compare": "actlab.studies.sweep",
-    "inspect": "actlab.watching",
+    "inspect": "actlab.inspection",
     "load": "actlab.run",
-    "revive": "actlab.watching",
+    "revive": "actlab.revival",
     "stress": "actlab.studies.sweep",
     "sweep": "actlab.studies.sweep",
     "train": "actlab.studies.train",
     "try_fixes": "actlab.studies.fixes",
-    "watch": "actlab.watching",
+    "watch": "actlab.watching.run",
 }
 __all__ = [
     "Event", "Experiment", "Finding", "Fix", "InputError", "Run", "Task",

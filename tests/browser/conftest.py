@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 import actlab
-from benchmarks import driver
+from testbed import driver
 
 expect.set_options(timeout=driver.PATIENCE_MS)
 

@@ -8,7 +8,7 @@ import torch
 from playwright.sync_api import expect
 
 import actlab
-from benchmarks.driver import canvas, control, nudge
+from testbed.driver import canvas, control, nudge
 
 SMALL = {"dataset": "circles", "depth": 3, "width": 16, "lr": 0.01}
 

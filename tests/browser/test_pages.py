@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect
 
 import actlab
-from benchmarks.driver import control
+from testbed.driver import control
 
 SMALL = {"dataset": "moons", "depth": 3, "width": 16, "steps": 150, "lr": 0.01}
 

@@ -4,7 +4,7 @@ import re
 import psutil
 from playwright.sync_api import expect
 
-from benchmarks import driver
+from testbed import driver
 
 SMALL = {"dataset": "wine", "depth": 2, "width": 8, "steps": 40}
 STEP = r"""document.querySelector(".al-verdict")?.innerText

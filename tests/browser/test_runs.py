@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import expect
 
 import actlab
-from benchmarks.driver import canvas
+from testbed.driver import canvas
 
 SMALL = actlab.Experiment(dataset="moons", depth=3, width=16, steps=150, lr=0.01)
 NASTY = "</script> ![x](http://127.0.0.1:1/y) =1+1 a.b"

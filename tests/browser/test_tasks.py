@@ -1,7 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks import driver
+from testbed import driver
 
 FILE = """
 import torch

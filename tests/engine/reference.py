@@ -1,11 +1,11 @@
-"""The engine's members as benchmarks/plain.py builds them, for tests to compare against."""
+"""The engine's members as testbed/plain.py builds them, for tests to compare against."""
 
 import numpy as np
 import torch
 from torch import nn
 
 from actlab.engine.training import Training
-from benchmarks import plain
+from testbed import plain
 
 
 class Quick(nn.Module):

@@ -10,7 +10,7 @@ from torch import nn
 from actlab import Experiment
 from actlab.engine.training import Training
 from actlab.settings.experiment import choices
-from benchmarks import plain
+from testbed import plain
 from tests.engine.reference import FORMULA, Mask, settings_of, twin
 
 BASE = {"dataset": "wine", "width": [7, 7, 5], "batch_size": 12, "steps": 6, "lr": 0.02}

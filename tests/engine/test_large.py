@@ -12,7 +12,7 @@ from actlab.engine import kernels, threaded
 from actlab.engine.threaded import Threaded
 from actlab.engine.training import Training
 from actlab.threads import allowed_threads, threads
-from benchmarks import plain
+from testbed import plain
 from tests.engine.reference import assert_same_run, finished, twin
 
 LARGE = Experiment(depth=3, width=333, steps=5, lr=0.03)

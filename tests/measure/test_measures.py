@@ -13,7 +13,7 @@ from actlab.measure.device import norms
 from actlab.measure.reduce import gram_of, rank_of
 from actlab.metrics import BY_LAYER
 from actlab.recording import BINS, REACH
-from benchmarks import plain
+from testbed import plain
 from tests.engine.reference import settings_of, twin
 
 KINDS = tuple(plain.ACTIVATIONS.values())

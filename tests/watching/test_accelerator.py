@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from torch.utils import backend_registration
 
+pytestmark = pytest.mark.usefixtures("nothing_left_behind")
+
 
 @pytest.mark.skipif(
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),

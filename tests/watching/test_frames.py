@@ -13,6 +13,8 @@ from torch import nn
 import actlab
 from actlab.watching.schedule import plan_after
 
+pytestmark = pytest.mark.usefixtures("nothing_left_behind")
+
 
 def planned(steps, seconds_per_step):
     dues = [0]

@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import actlab
 
+pytestmark = pytest.mark.usefixtures("nothing_left_behind")
+
 
 @pytest.fixture
 def one_step(mlp, batch, by_hand):

@@ -18,6 +18,8 @@ from actlab.capture import meter
 from actlab.store.folder import Writer
 from actlab.watching import keeper
 
+pytestmark = pytest.mark.usefixtures("nothing_left_behind")
+
 
 class Stateful(nn.Module):
     """Uses every random generator, and remembers things in every way."""

@@ -14,6 +14,8 @@ from torch import distributed, nn
 import actlab
 from actlab.store import home
 
+pytestmark = pytest.mark.usefixtures("nothing_left_behind")
+
 
 def train(rank, watched):
     """Unit 0 fires only on rank 0's rows, unit 1 only on rank 1's, and unit 2 on neither."""

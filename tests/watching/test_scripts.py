@@ -11,6 +11,8 @@ from torch import nn
 import actlab
 from actlab.watching.discovery import Discovery
 
+pytestmark = pytest.mark.usefixtures("nothing_left_behind")
+
 
 def adam(*parts):
     return torch.optim.Adam([own for part in parts for own in part.parameters()], 0.02)

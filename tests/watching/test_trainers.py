@@ -13,6 +13,8 @@ from torch import nn
 import actlab
 from actlab.store import home as shelves
 
+pytestmark = pytest.mark.usefixtures("nothing_left_behind")
+
 frameworks = pytest.mark.xdist_group("frameworks")  # they are slow to import
 
 

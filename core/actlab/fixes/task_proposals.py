@@ -9,10 +9,10 @@ from actlab.errors import InputError
 from actlab.fixes import proposals
 from actlab.fixes.proposals import ADAM, USUAL_RATE, Changes, rounded
 from actlab.fixes.task_faults import badly_drawn, off_centre, squashed_twice, unscaled
+from actlab.probe.optimizers import highest
 from actlab.settings.activations import ACTIVATIONS, recommended_init
 from actlab.settings.experiment import Experiment
 from actlab.tasks import layer_edits, weight_edits
-from actlab.tasks.optimizer_edits import highest
 from actlab.tasks.survey import survey
 from actlab.tasks.task import Task
 

@@ -12,7 +12,7 @@ from actlab.store.format import TIE
 from actlab.studies.search import LEADERS, Search, Updates
 from actlab.studies.train import check_cancelled
 from actlab.tasks.task import Task
-from actlab.trainer.training import TaskTraining
+from actlab.tasks.training import TaskTraining
 
 EARLY_SHARE, EARLY_STEPS = 4, 50  # a task's changes are first compared after so much training
 KEPT = 3  # of them, which go on

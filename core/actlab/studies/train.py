@@ -19,7 +19,7 @@ from actlab.settings.experiment import Experiment
 from actlab.settings.schedule import TASK_VERDICT_FRAMES, VERDICT_FRAMES
 from actlab.settings.task import AnySettings, TaskSettings
 from actlab.tasks.loading import with_code
-from actlab.trainer.training import TaskTraining
+from actlab.tasks.training import TaskTraining
 
 WEIGHTS_EVERY = 1.0  # seconds between saves of a run's weights while it trains
 

@@ -3,6 +3,7 @@
 import torch
 
 from actlab.engine.optimizers import OPTIMIZERS
+from actlab.probe.optimizers import highest
 from actlab.settings.task import TaskSettings
 from actlab.tasks.edits import Edit, refuse
 from actlab.tasks.source import Parts
@@ -10,11 +11,6 @@ from actlab.tasks.survey import Survey
 
 FUSED = (torch.optim.Adam, torch.optim.AdamW)
 EACH_GROUP = "for _group in optimizer.param_groups:"
-
-
-def highest(optimizer: torch.optim.Optimizer, name: str) -> float:
-    """Of a setting, in any group of parameters."""
-    return max(float(group.get(name) or 0) for group in optimizer.param_groups)
 
 
 def set_rate(optimizer: torch.optim.Optimizer, rate: float, written: list[float]) -> None:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from actlab.capture import ModuleIndex
 from actlab.capture.pretrained import looks_trained
 from actlab.errors import InputError
+from actlab.isolation.copies import model_copy
 from actlab.tasks import batches, copies, sampling
 from actlab.tasks.batches import Batch, Data
 from actlab.tasks.isolation import OwnRandom, errors_located
@@ -87,11 +88,11 @@ class Source:
     def parts(self, seed: int = 0, device: torch.device | None = None) -> Parts:
         """With random numbers active. A module's own weights are those of seed 0."""
         if isinstance(self.model, nn.Module):
-            model = copies.model_copy(self.model, device or self.device)
+            model = model_copy(self.model, device or self.device)
             if seed and not looks_trained(model):
                 copies.reshuffle(model)
         else:
-            model = copies.for_training(copies.model_copy(ModuleIndex(self.model()).model, device))
+            model = copies.for_training(model_copy(ModuleIndex(self.model()).model, device))
         if any(map(nn.parameter.is_lazy, model.parameters())):
             self.step(model, batches.moved(self.probes()[0], device or self.place))
         optimizer = self.optimizer(list(model.parameters()))

@@ -13,10 +13,12 @@ from torch.optim import Optimizer
 
 from actlab.capture import ModuleIndex
 from actlab.errors import InputError
+from actlab.isolation.copies import model_copy
+from actlab.probe.optimizers import highest
 from actlab.settings.labels import NETWORKS
 from actlab.settings.task import STEPS, TaskSettings
 from actlab.tasks import batches, data_edits, layer_edits, optimizer_edits, weight_edits
-from actlab.tasks.copies import OptimizerCopy, for_training, model_copy
+from actlab.tasks.copies import OptimizerCopy, for_training
 from actlab.tasks.edits import Edit, joined, refuse
 from actlab.tasks.isolation import errors_located
 from actlab.tasks.source import Parts, Source, Step, Supervised
@@ -186,5 +188,5 @@ def _as_written(source: Source) -> dict[str, Any]:
     name = type(parts.model).__name__
     return {
         "network": name + " model" * (name in NETWORKS),
-        "written_lr": optimizer_edits.highest(parts.optimizer, "lr"),
+        "written_lr": highest(parts.optimizer, "lr"),
     }

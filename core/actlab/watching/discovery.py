@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from actlab.capture import ModuleIndex
+from actlab.probe.optimizers import parameters_of
 from actlab.recording import Recording
 from actlab.watching import output
 from actlab.watching.run import WatchedRun, is_watched, observers
-from actlab.watching.steps import parameters_of
 
 MOST_RUNS = 20  # of one script; beyond that it is a search, or trains a copy in every step
 

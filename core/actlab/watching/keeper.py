@@ -14,12 +14,13 @@ from actlab.capture import ModuleIndex
 from actlab.capture.hooks import state_restored
 from actlab.capture.tensors import map_nested
 from actlab.errors import InputError
+from actlab.isolation.copies import model_copy
+from actlab.probe.losses import LOSSES
+from actlab.probe.replay import Batch, CallGraph, RecordedCall
 from actlab.tasks.batches import size_of
-from actlab.tasks.copies import OptimizerCopy, model_copy
+from actlab.tasks.copies import OptimizerCopy
 from actlab.tasks.source import Source
 from actlab.tasks.task import device_of
-from actlab.watching.losses import LOSSES
-from actlab.watching.replay import Batch, CallGraph, RecordedCall
 
 WEIGHT_BYTES = 256 << 20
 BATCH_BYTES = 128 << 20

@@ -12,8 +12,8 @@ from datetime import timedelta
 from torch import distributed
 
 from actlab.private_torch import default_store
+from actlab.probe.window import Window
 from actlab.watching.schedule import Plan
-from actlab.watching.window import Window
 
 WAIT = timedelta(seconds=60)
 

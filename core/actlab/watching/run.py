@@ -16,13 +16,13 @@ from actlab.capture.modules import ModuleIndex
 from actlab.capture.padding import MaskOf
 from actlab.errors import InputError
 from actlab.private_torch import untraced
+from actlab.probe.optimizers import parameters_of
 from actlab.recording import Recording, Setup, Status
 from actlab.run import Run
 from actlab.settings.task import STEPS
 from actlab.store import home
 from actlab.tasks.task import Task
 from actlab.watching import output
-from actlab.watching.steps import parameters_of
 from actlab.watching.watcher import Watcher
 
 MOST_STEPS = 2000  # of a watched run's task

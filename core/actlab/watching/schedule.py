@@ -5,12 +5,10 @@ import time
 from typing import NamedTuple
 
 from actlab.capture.passes import Detail
+from actlab.probe.window import RANK_EVERY, WINDOW_ROWS, WINDOW_STEPS
 
 EVERY_STEP = 4  # units die within a few steps, so each of the first has a frame
-WINDOW_ROWS = 256
-WINDOW_STEPS = range(2, 33)
 PATIENCE = 10.0  # seconds that a page may wait for a frame, early in a run
-RANK_EVERY = 4  # frames
 BATCH_GAP = 31  # steps between the batches that are kept, once a run is under way
 
 

@@ -1,7 +1,7 @@
 """The updates of a loop: counting them, noticing a spike, and measuring how far they move."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakSet
@@ -12,9 +12,8 @@ from torch.compiler import disable, is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from actlab.capture.tensors import local, subsample
-from actlab.measure.device import norms
 from actlab.private_torch import version
-from actlab.tasks.optimizer_edits import highest
+from actlab.probe.optimizers import highest, parameters_of
 
 ENTRIES = 1 << 16  # of a larger layer, evenly spaced units stand for the rest
 SPIKE, JUMP = 10.0, 3.0
@@ -52,21 +51,6 @@ class SpikeDetector:
             return False
         self.due, self._alert_until = step + 1, step + ALERT_STEPS
         return True
-
-
-def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def sentinel_of(optimizer: torch.optim.Optimizer | None) -> Tensor | None:
-    """A small parameter near the input, whose gradient a NaN from anywhere reaches. It is read at
-    every step, so only on the CPU: an accelerator would have to be waited for."""
-    dense = [
-        parameter
-        for parameter in (parameters_of(optimizer) if optimizer else ())
-        if parameter.is_cpu and type(parameter.grad) is Tensor and not parameter.grad.is_sparse
-    ]
-    return min(dense[:3], key=Tensor.numel, default=None)
 
 
 class StepHooks:
@@ -201,29 +185,3 @@ class HandUpdates:
             return False
         before, self._last = self._last, subsample(local(self._weight), 4096).nan_to_num()
         return before.device == self._last.device and not torch.equal(before, self._last)
-
-
-class UpdateMeter:
-    """The size of the latest measured step, over the size of the weights."""
-
-    def __init__(self) -> None:
-        self.ratios: dict[str, float] = {}  # by the weights' name
-        self.moved: set[str] = set()  # those that have ever been seen to change
-        self.step = -1  # the latest at which it was asked
-        self._before: dict[str, tuple[Tensor, Tensor]] = {}  # a view, and its copy
-
-    def start(self, weights: Mapping[str, Tensor]) -> None:
-        views = {name: subsample(local(weight), ENTRIES) for name, weight in weights.items()}
-        self._before = {name: (view, view.clone()) for name, view in views.items()}
-
-    def clear(self) -> None:
-        self.ratios, self._before = {}, {}
-
-    def finish(self) -> None:
-        if before := self._before:
-            sizes = iter(
-                norms(own for view, copy in before.values() for own in (copy - view, view))
-            )
-            self.ratios = {name: next(sizes) / (next(sizes) or math.nan) for name in before}
-            self.moved |= {name for name, ratio in self.ratios.items() if ratio}
-            self._before = {}

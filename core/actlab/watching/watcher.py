@@ -11,17 +11,19 @@ from torch import Tensor
 from actlab.capture import ModuleIndex
 from actlab.capture.passes import Guard
 from actlab.private_torch import calls_reported
+from actlab.probe import batches, nans
+from actlab.probe.checks import LoopChecks
+from actlab.probe.firing import Firing
+from actlab.probe.optimizers import sentinel_of
+from actlab.probe.recorder import Log, Recorder
+from actlab.probe.sampler import UNMEASURED, Sampler, is_exported
+from actlab.probe.updates import UpdateMeter
+from actlab.probe.window import Window
 from actlab.recording import Recording
-from actlab.watching import batches, nans
-from actlab.watching.checks import LoopChecks
-from actlab.watching.firing import Firing
 from actlab.watching.keeper import Keeper
 from actlab.watching.ranks import Ranks, in_group
-from actlab.watching.recorder import Log, Recorder
-from actlab.watching.sampler import UNMEASURED, Sampler, is_exported
 from actlab.watching.schedule import Plan, Schedule
-from actlab.watching.steps import HandUpdates, SpikeDetector, StepHooks, UpdateMeter, sentinel_of
-from actlab.watching.window import Window
+from actlab.watching.steps import HandUpdates, SpikeDetector, StepHooks
 
 FIT_EVERY = 16  # windows, after the eighth
 

@@ -1,0 +1,1 @@
+"""Turns passes of any module into frames, for watching, inspecting and tasks alike."""

@@ -1,1 +1,0 @@
-"""Trains a `Task` on plain autograd, and measures it with `capture`."""
