@@ -3,7 +3,8 @@
 import torch
 
 from actlab.diagnose.evidence import LARGE
-from actlab.tasks import data_edits, weight_edits
+from actlab.tasks.edits import data as data_edits
+from actlab.tasks.edits import weights as weight_edits
 from actlab.tasks.survey import Survey
 
 SMALL, BIG = 0.07, 2.0  # times the weights that He's initialisation draws

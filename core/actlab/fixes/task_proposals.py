@@ -12,7 +12,8 @@ from actlab.fixes.task_faults import badly_drawn, off_centre, squashed_twice, un
 from actlab.probe.optimizers import highest
 from actlab.settings.activations import ACTIVATIONS, recommended_init
 from actlab.settings.experiment import Experiment
-from actlab.tasks import layer_edits, weight_edits
+from actlab.tasks.edits import layers as layer_edits
+from actlab.tasks.edits import weights as weight_edits
 from actlab.tasks.survey import survey
 from actlab.tasks.task import Task
 

@@ -17,9 +17,13 @@ from actlab.isolation.copies import model_copy
 from actlab.probe.optimizers import highest
 from actlab.settings.labels import NETWORKS
 from actlab.settings.task import STEPS, TaskSettings
-from actlab.tasks import batches, data_edits, layer_edits, optimizer_edits, weight_edits
+from actlab.tasks import batches
 from actlab.tasks.copies import OptimizerCopy, for_training
-from actlab.tasks.edits import Edit, joined, refuse
+from actlab.tasks.edits import data as data_edits
+from actlab.tasks.edits import layers as layer_edits
+from actlab.tasks.edits import optimizer as optimizer_edits
+from actlab.tasks.edits import weights as weight_edits
+from actlab.tasks.edits.edit import Edit, joined, refuse
 from actlab.tasks.isolation import errors_located
 from actlab.tasks.source import Parts, Source, Step, Supervised
 from actlab.tasks.survey import Survey, survey

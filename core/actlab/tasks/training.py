@@ -19,9 +19,9 @@ from actlab.revival import revive
 from actlab.settings.schedule import frame_steps, task_frames
 from actlab.tasks import batches
 from actlab.tasks.batches import Batch
+from actlab.tasks.edits.optimizer import rates, set_rate
 from actlab.tasks.evaluator import Evaluator, is_overflow
 from actlab.tasks.isolation import errors_located
-from actlab.tasks.optimizer_edits import rates, set_rate
 from actlab.tasks.scoring import validate
 from actlab.tasks.survey import survey
 from actlab.tasks.task import Task

@@ -11,7 +11,7 @@ from actlab.engine.modules import Step, Typed, activation_module
 from actlab.private_torch import Dropout
 from actlab.settings.task import TaskSettings
 from actlab.tasks.calls import replace_call
-from actlab.tasks.edits import (
+from actlab.tasks.edits.edit import (
     Edit,
     aliases,
     assign,
@@ -21,9 +21,9 @@ from actlab.tasks.edits import (
     joined,
     refuse,
 )
+from actlab.tasks.edits.weights import ADD_TO_OPTIMIZER, add_to_optimizer, owner
 from actlab.tasks.source import Parts
 from actlab.tasks.survey import Survey, Use
-from actlab.tasks.weight_edits import ADD_TO_OPTIMIZER, add_to_optimizer, owner
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LAYERS = (nn.Linear, *CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -5,7 +5,7 @@ import torch
 from actlab.engine.optimizers import OPTIMIZERS
 from actlab.probe.optimizers import highest
 from actlab.settings.task import TaskSettings
-from actlab.tasks.edits import Edit, refuse
+from actlab.tasks.edits.edit import Edit, refuse
 from actlab.tasks.source import Parts
 from actlab.tasks.survey import Survey
 

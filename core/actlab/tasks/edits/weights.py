@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from actlab.settings.initialisers import INITIALISERS
 from actlab.settings.task import TaskSettings
-from actlab.tasks.edits import Edit, for_each, joined, refuse
+from actlab.tasks.edits.edit import Edit, for_each, joined, refuse
 from actlab.tasks.source import Parts
 from actlab.tasks.survey import Survey
 

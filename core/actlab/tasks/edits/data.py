@@ -11,11 +11,11 @@ from actlab.capture.tensors import as_rows, tensors_in
 from actlab.diagnose.evidence import LARGE
 from actlab.measure.baselines import is_binary
 from actlab.settings.task import TaskSettings
-from actlab.tasks.edits import Edit, expression, joined, refuse
-from actlab.tasks.layer_edits import CONVOLUTIONS
+from actlab.tasks.edits.edit import Edit, expression, joined, refuse
+from actlab.tasks.edits.layers import CONVOLUTIONS
+from actlab.tasks.edits.weights import owner
 from actlab.tasks.source import Parts, Supervised
 from actlab.tasks.survey import Survey
-from actlab.tasks.weight_edits import owner
 
 LISTED = 256  # means and deviations, at most; beyond that, all columns share one
 
