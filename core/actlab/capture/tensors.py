@@ -1,4 +1,4 @@
-"""Finding, reshaping and labelling the tensors of someone else's model."""
+"""Helpers for finding, reshaping, sampling and labelling the tensors of someone else's model."""
 
 import dataclasses
 import math
@@ -7,75 +7,130 @@ from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from actlab.measure.sampling import sample_along
 
 T = TypeVar("T")
 
-SEQUENCES, PLAIN = (list, tuple), frozenset({int, float, bool, str, type(None)})
+# Most arguments of torch functions have one of these types, and hold no tensor.
+SCALAR_TYPES = frozenset({int, float, bool, str, type(None)})
+SEQUENCE_TYPES = (list, tuple)
 
 
 class TensorMap(Generic[T]):
-    """A value per tensor. Nothing is set on the tensor, and it is freed when it would have been."""
+    """A dict whose keys are tensors, by identity.
+
+    Nothing is set on a tensor, and it is freed when it would have been. Python may then give its
+    `id` to a new tensor, so each entry has a weak reference to check against.
+    """
 
     def __init__(self) -> None:
         self._values: dict[int, tuple[weakref.ref[Tensor], T]] = {}
 
     def get(self, tensor: Tensor) -> T | None:
         entry = self._values.get(id(tensor))
-        return entry[1] if entry and entry[0]() is tensor else None
+        if entry is None:
+            return None
+        reference, value = entry
+        return value if reference() is tensor else None
 
     def __setitem__(self, tensor: Tensor, value: T) -> None:
         self._values[id(tensor)] = weakref.ref(tensor), value
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """List the tensors in nested lists, tuples, mappings and dataclasses, in order.
+
+    This runs on the arguments of every traced call, so the commonest types are tested first.
+    """
     if isinstance(value, Tensor):
         return [value]
-    if isinstance(value, SEQUENCES):
-        found: list[Tensor] = []
+    if isinstance(value, SEQUENCE_TYPES):
+        tensors: list[Tensor] = []
         for part in value:
-            if type(part) not in PLAIN:
-                found += [part] if isinstance(part, Tensor) else tensors_in(part)
-        return found
+            if type(part) in SCALAR_TYPES:
+                continue
+            if isinstance(part, Tensor):
+                tensors.append(part)
+            else:
+                tensors += tensors_in(part)
+        return tensors
     if type(value) is dict:
         return tensors_in(list(value.values())) if value else []
-    if type(value) in PLAIN or isinstance(value, type):
+    if type(value) in SCALAR_TYPES or isinstance(value, type):
         return []
     if isinstance(value, Mapping):
         return tensors_in(list(value.values()))
-    return tensors_in(vars(value)) if dataclasses.is_dataclass(value) else []
+    if dataclasses.is_dataclass(value):
+        return tensors_in(vars(value))
+    return []
 
 
 def map_nested(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """A copy of nested lists, tuples and dicts in which each `kind` is changed."""
+    """Copy nested lists, tuples, namedtuples and dicts, applying `change` to each `kind` in them.
+
+    The `batch_sizes` of a `PackedSequence` are left alone, since they must stay on the CPU.
+    """
     if isinstance(value, kind):
         return change(value)
-    if type(value) in (list, tuple):
+    if type(value) in SEQUENCE_TYPES:
         return type(value)(map_nested(part, kind, change) for part in value)
     if type(value) is dict:
         return {key: map_nested(part, kind, change) for key, part in value.items()}
+    if isinstance(value, PackedSequence):
+        return value._replace(
+            data=map_nested(value.data, kind, change),
+            sorted_indices=map_nested(value.sorted_indices, kind, change),
+            unsorted_indices=map_nested(value.unsorted_indices, kind, change),
+        )
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        # A subclass's own constructor may take other arguments, or check them.
+        return tuple.__new__(type(value), [map_nested(part, kind, change) for part in value])
     return value
 
 
-def subsample(tensor: Tensor, entries: int, least: int = 1) -> Tensor:
-    """At least `least` evenly spaced slices along the first axis, of about `entries` in all."""
+def sample_rows(tensor: Tensor, entries: int, least: int = 1) -> Tensor:
+    """Sample slices along the first axis: about `entries` numbers, and at least `least` slices.
+
+    The slices keep their order, and tensors of one shape give the same ones. The result is a copy,
+    unless the tensor is small enough to be returned itself.
+    """
     if tensor.numel() <= entries:
         return tensor
-    return tensor[:: max(1, min(-(-tensor.numel() // entries), len(tensor) // least))]
+    count = math.ceil(len(tensor) * entries / tensor.numel())
+    return sample_along(tensor, 0, max(count, least))
+
+
+def subsample(tensor: Tensor, entries: int, least: int = 1) -> Tensor:
+    """Return a view of evenly spaced slices along the first axis, of about `entries` numbers.
+
+    This is for weights, where the view follows later updates. Use `sample_rows` for data and
+    activations, in which a stride can fall in step with positions or classes.
+    """
+    if tensor.numel() <= entries:
+        return tensor
+    stride = min(math.ceil(tensor.numel() / entries), len(tensor) // least)
+    return tensor[:: max(1, stride)]
 
 
 def as_rows(tensor: Tensor, axis: int) -> Tensor:
-    """(rows, units). Every position along other axes is a row."""
+    """Reshape to (rows, units), given the units' axis. Each position along the others is a row."""
     return tensor.detach().movedim(axis, -1).reshape(-1, tensor.shape[axis])
 
 
 def as_stack(tensor: Tensor, axis: int) -> Tensor:
-    """(1, outer, units, inner), without a copy if the units lie first or last in memory."""
+    """Reshape to a stack of one layer, (1, outer, units, inner), as `measure.reduce` takes it.
+
+    Images of shape (N, C, H, W) become (1, N, C, H * W). No copy is made if the tensor is
+    contiguous, or if its units lie last in memory.
+    """
     if tensor.movedim(axis, -1).is_contiguous() or not tensor.is_contiguous():
         return as_rows(tensor, axis)[None, ..., None]
     return tensor.detach().view(1, math.prod(tensor.shape[:axis]), tensor.shape[axis], -1)
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Dense and detached. Of sharded weights it is this rank's part, which needs no other rank."""
+    """Return a dense, detached tensor. Of a sharded one, it is only this rank's part."""
     tensor = tensor.detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor.to_dense()
