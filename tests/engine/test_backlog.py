@@ -106,7 +106,7 @@ def test_buffers_are_freed_without_waiting_for_the_garbage_collector():
 def test_every_result_comes_once_and_in_order(calls, batch, most, background):
     alone = threading.Lock()
 
-    def work(jobs, _):
+    def work(jobs):
         assert alone.acquire(blocking=False)
         threading.Event().wait(0.001)
         alone.release()

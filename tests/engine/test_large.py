@@ -1,30 +1,17 @@
-"""A large network's kernels may take more threads, or another library, and stay right."""
-
-import time
-from unittest.mock import Mock
+"""A large network's products may go to another library, and stay right."""
 
 import numpy as np
 import pytest
 import torch
 
 from actlab import Experiment, train
-from actlab.engine import kernels, threaded
-from actlab.engine.threaded import Threaded
+from actlab.engine import kernels
 from actlab.engine.training import Training
 from actlab.threads import allowed_threads, threads
 from testbed import plain
 from tests.engine.reference import assert_same_run, finished, twin
 
 LARGE = Experiment(depth=3, width=333, steps=5, lr=0.03)
-
-
-@pytest.fixture
-def counts(monkeypatch):
-    """The thread counts that kernels have run on. Threads never rest."""
-    monkeypatch.setattr(threaded, "REST", 0)
-    monkeypatch.setattr(Threaded, "resting_until", 0)
-    monkeypatch.setattr(threaded, "on_threads", spy := Mock(wraps=threaded.on_threads))
-    return lambda: {call.args[0] for call in spy.call_args_list}
 
 
 @pytest.mark.parametrize(
@@ -35,46 +22,15 @@ def counts(monkeypatch):
         {"depth": 12, "width": 160, "init_scale": 3e-4},  # denormal outputs and gradients
     ],
 )
-def test_threads_change_no_bit(counts, changes):
+def test_the_callers_thread_count_changes_no_bit(changes):
     alone = train(LARGE.replace(**changes))
-    assert counts() == {1}
     with threads(3):
         assert_same_run(finished([LARGE.replace(**changes)])[0], alone)
-        assert counts() == {1, 3}
-        assert_same_run(train(LARGE.replace(**changes)), alone)  # with frames on some of them
+        assert_same_run(train(LARGE.replace(**changes)), alone)  # with frames on a second thread
 
 
 def test_a_large_network_is_the_same_in_a_population():
     assert_same_run(finished([LARGE.replace(seed=1), LARGE])[1], finished([LARGE])[0])
-
-
-def test_a_small_network_keeps_to_one_thread(counts):
-    with threads(2):
-        train(Experiment(steps=5))
-    assert counts() == {1}
-
-
-def test_a_kernel_that_threads_would_change_keeps_to_one(counts):
-    call = Threaded(lambda: None, exact=lambda count: False)
-    with kernels.one_thread(large_kernels=2):
-        kernels.run([call] * 5)
-    assert counts() == {1}
-
-
-def test_threads_rest_after_a_call_that_they_slowed(monkeypatch):
-    monkeypatch.setattr(Threaded, "resting_until", 0)
-    seen = []
-
-    def busy():
-        seen.append(torch.get_num_threads())
-        time.sleep(0.3 * (seen[-1] > 1))
-
-    call = Threaded(busy, exact=lambda count: True)
-    with kernels.one_thread(large_kernels=2):
-        kernels.run([call] * 5)
-        Threaded.resting_until = 0
-        call()
-    assert seen == [1, 1, 2, 1, 1, 2]
 
 
 def test_the_callers_thread_count_is_the_innermost():

@@ -11,11 +11,11 @@ Result = TypeVar("Result")
 
 class Backlog(Generic[Job, Result]):
     """Results come in the order of their jobs, and `work` never runs twice at once. It gets a
-    batch, and whether it is running in the background. At most about `most` jobs are held."""
+    batch. At most about `most` jobs are held."""
 
     def __init__(
         self,
-        work: Callable[[list[Job], bool], Sequence[Result]],
+        work: Callable[[list[Job]], Sequence[Result]],
         *,
         batch: int,
         most: int,
@@ -26,10 +26,6 @@ class Backlog(Generic[Job, Result]):
         self._waiting: list[Job] = []
         self._sent: deque[tuple[Future[Sequence[Result]], list[Job]]] = deque()
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._sent) and not self._sent[-1][0].done()
-
     def add(self, jobs: Sequence[Job]) -> Iterator[Result]:
         """Yields the results that are ready."""
         self._waiting += jobs
@@ -38,7 +34,7 @@ class Backlog(Generic[Job, Result]):
                 yield from self.finish()
                 return
             batch, self._waiting = self._waiting, []
-            self._sent.append((self._thread.submit(self._work, batch, True), batch))
+            self._sent.append((self._thread.submit(self._work, batch), batch))
         while self._sent and (self._sent[0][0].done() or self._held() > self._most):
             yield from self._sent.popleft()[0].result()
 
@@ -50,7 +46,7 @@ class Backlog(Generic[Job, Result]):
         while self._sent:
             yield from self._sent.popleft()[0].result()
         batch, self._waiting = self._waiting, []
-        yield from self._work(batch, False) if batch else ()
+        yield from self._work(batch) if batch else ()
 
     def _held(self) -> int:
         return sum(len(batch) for _, batch in self._sent)

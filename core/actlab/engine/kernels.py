@@ -15,14 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from actlab.engine.threaded import Threaded, kernel_threads, on_threads
 from actlab.private_torch import no_function_modes, onednn_linear
 from actlab.threads import threads
 
 ALIGN = 64  # elements: a multiple of two vector registers on every CPU
 EVIDENCE = 1024  # results to compare before trusting a shared call
-# Multiplications in one product, above which it repays a call to other threads, and to oneDNN.
-FOR_THREADS, FOR_ONEDNN = 1 << 19, 1 << 21
+FOR_ONEDNN = 1 << 21  # multiplications in one product, above which it repays a call to oneDNN
 
 Call = Callable[[], Any]
 
@@ -48,11 +46,8 @@ def run(calls: Iterable[Call]) -> None:
 
 def bind(kernel: Callable[..., Any], out: Tensor, *inputs: Tensor, **options: Any) -> list[Call]:
     """Calls of a product, sum or softmax: one for all members, or one each."""
-    if kernel in (torch.bmm, torch.baddbmm) and out.is_cpu:
-        if _suits_onednn(out, *inputs):
-            return _large_products(_onednn_product, out, *inputs)
-        if len(out) == 1 and out.numel() * inputs[-1].shape[1] > FOR_THREADS:
-            return _large_products(kernel, out, *inputs)
+    if kernel in (torch.bmm, torch.baddbmm) and out.is_cpu and _suits_onednn(out, *inputs):
+        return _one_each(_onednn_product, out, inputs, {})
     if kernel is torch.bmm and not out.is_contiguous() and out[0].numel() % ALIGN == 0:
         staged = out.new_empty(out.shape)  # BLAS takes a whole batch only into one block
         return [*bind(kernel, staged, *inputs), partial(out.copy_, staged)]
@@ -91,12 +86,6 @@ def _onednn_product(*inputs: Tensor, out: Tensor) -> None:
     out.copy_(onednn_linear(x, y[0].T, bias[0][0, 0] if bias else None))
 
 
-def _large_products(kernel: Callable[..., Any], out: Tensor, *inputs: Tensor) -> list[Call]:
-    layouts = _layouts(*(tensor[:1] for tensor in (out, *inputs)))
-    exact = cache(partial(_exact_on_threads, kernel, layouts, out.dtype))
-    return [Threaded(call, exact) for call in _one_each(kernel, out, inputs, {})]
-
-
 def _one_each(
     kernel: Callable[..., Any], out: Tensor, inputs: Iterable[Tensor], options: dict[str, Any]
 ) -> list[Call]:
@@ -117,15 +106,6 @@ def _shareable(
     return _agree(alone, partial(kernel, *inputs, **options, out=out), out, inputs)
 
 
-@lru_cache(maxsize=4096)
-def _exact_on_threads(
-    kernel: Callable[..., Any], layouts: tuple, dtype: torch.dtype, count: int
-) -> bool:
-    out, *inputs = (torch.empty_strided(*layout, dtype=dtype) for layout in layouts)
-    call = partial(kernel, *inputs, out=out)
-    return _agree(call, partial(on_threads, count, call), out, inputs)
-
-
 def _agree(one: Call, other: Call, out: Tensor, inputs: list[Tensor]) -> bool:
     """Try both on random numbers: the answer depends on the CPU and the BLAS library."""
     generator = torch.Generator().manual_seed(0)
@@ -141,15 +121,12 @@ def _agree(one: Call, other: Call, out: Tensor, inputs: list[Tensor]) -> bool:
 
 
 @contextmanager
-def one_thread(*, large_kernels: int = 1) -> Iterator[None]:
-    """Threads split sums differently, so only `Threaded` kernels get more: `large_kernels`. Nor may
-    the caller's autocast or default device reach the engine."""
-    no_autocast, token = torch.autocast("cpu", enabled=False), kernel_threads.set(large_kernels)
-    try:
-        with threads(1), torch.inference_mode(), no_autocast, no_function_modes():
-            yield
-    finally:
-        kernel_threads.reset(token)
+def one_thread() -> Iterator[None]:
+    """Threads split sums differently. Nor may the caller's autocast or default device reach the
+    engine."""
+    no_autocast = torch.autocast("cpu", enabled=False)
+    with threads(1), torch.inference_mode(), no_autocast, no_function_modes():
+        yield
 
 
 @contextmanager

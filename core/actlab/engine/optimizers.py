@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, optim
 
 from actlab.engine.kernels import Call
-from actlab.engine.threaded import Threaded
 from actlab.private_torch import fused_adamw
 
 
@@ -56,8 +55,7 @@ def _adam(grads: Tensor, count: Tensor, step: Tensor, mean: Tensor, square: Tens
         fused_adamw, [step], [grads], [mean], [square], [], [count],
         lr=-1.0, beta1=0.9, beta2=0.999, weight_decay=-1.0, eps=1e-8, amsgrad=False, maximize=False,
     )  # fmt: skip
-    # Its threads take whole cache lines, so no value moves into an array's tail.
-    return [partial(count.add_, torch.ones_like(count)), Threaded(fused, lambda count: True)]
+    return [partial(count.add_, torch.ones_like(count)), fused]
 
 
 OPTIMIZERS = {

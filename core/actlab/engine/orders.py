@@ -31,15 +31,13 @@ class Taken(NamedTuple):
     weights: dict[str, np.ndarray] | None
 
 
-def take(
-    evaluator: Evaluator, final: Detail, threads: int, orders: list[Order], background: bool
-) -> list[Taken]:
-    """Touches nothing but the evaluator, so it may run beside the training, on half of `threads`.
+def take(evaluator: Evaluator, final: Detail, orders: list[Order]) -> list[Taken]:
+    """Touches nothing but the evaluator, so it may run beside the training.
     A frame that shows a divergence is the last after all, and is taken again as `final`."""
     alike = defaultdict(list)
     for order in orders:
         alike[order.detail].append(order.snapshot)
-    with one_thread(large_kernels=max(1, threads // (1 + background))):
+    with one_thread():
         frames: dict[Snapshot, Frame] = {}
         for detail, snapshots in alike.items():
             frames |= evaluator.frames(snapshots, detail)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -14,14 +13,13 @@ from torch import Tensor
 
 from actlab.data import Split
 from actlab.engine import weights
-from actlab.engine.kernels import Call, bind, flushing_denormals, run
+from actlab.engine.kernels import Call, bind, run
 from actlab.engine.network import Network
 from actlab.engine.optimizers import OPTIMIZERS
 from actlab.engine.spec import PopulationSpec
 from actlab.settings.experiment import Experiment
 
 BLOCK_VALUES = 1 << 17  # batches are gathered many steps ahead, as far as stays in the cache
-TINY, TINY_EVERY = 1e-35, 32  # in so many steps, larger optimizer state cannot decay to a denormal
 
 
 class Stream:
@@ -156,14 +154,6 @@ class Population:
             # `step / tensor` multiplies by the reciprocal, which can end warm-up just short of 1.
             self.rate.fill_(self.step).div_(self._warmup).clamp_(max=1).mul_(self.lr)
         run(self._update)
-        if self.spec.large and self.step % TINY_EVERY == 0:
-            for values in self.state:
-                torch.hardshrink(values, TINY, out=values)
-
-    def without_denormals(self) -> AbstractContextManager[None]:
-        """For steps to run in. Only this thread can be told to flush them, so a large network,
-        whose results must not depend on its threads, clears tiny state in `update` instead."""
-        return nullcontext() if self.spec.large else flushing_denormals()
 
     def snapshots(self, members: Sequence[int]) -> list[Snapshot]:
         """They hold until the next step."""

@@ -121,11 +121,6 @@ class PopulationSpec:
         budget = CACHE_BYTES if self.device == "cpu" else 256 * CACHE_BYTES
         return max(1, budget // self.member_bytes)
 
-    @cached_property
-    def large(self) -> bool:
-        """Whether it is too large to share a population, and so has the CPU's cores to itself."""
-        return self.device == "cpu" and self.members_in_cache == 1
-
     @property
     def samples(self) -> bool:
         """Whether a sample repays its own pass. Under batch norm, each row needs all the rest."""

@@ -14,7 +14,7 @@ from actlab.engine import pictures, weights
 from actlab.engine.backlog import Backlog
 from actlab.engine.evaluator import Evaluator
 from actlab.engine.group import Detail
-from actlab.engine.kernels import one_thread
+from actlab.engine.kernels import flushing_denormals, one_thread
 from actlab.engine.loop import Loop, Member
 from actlab.engine.modules import curve_of
 from actlab.engine.orders import Order, Taken, take
@@ -36,8 +36,7 @@ class Training(Loop[Experiment]):
     A `bare` training keeps no pictures, ranks or weights: it is for runs that only need a verdict.
     Without `replay`, pictures are only in every tenth frame and the last.
     Unless `prompt`, frames lag behind the training until its end: those of several steps are
-    taken in one batch, on another core if the caller allows PyTorch several threads. A network too
-    large to share a population uses all of those.
+    taken in one batch, on another core if the caller allows PyTorch several threads.
     """
 
     def __init__(
@@ -53,7 +52,6 @@ class Training(Loop[Experiment]):
         self.spec = spec = PopulationSpec.of(experiments[0])
         spec.check_resources(len(experiments))
         self._bare, self._replay = bare, replay
-        self._threads = allowed_threads() if spec.large else 1
         schedule = frame_steps(spec.steps, max(2, frames or default_frames(spec.steps)))
         with one_thread():
             super().__init__([Member(e, Recording(self._setup(e))) for e in experiments], schedule)
@@ -66,7 +64,7 @@ class Training(Loop[Experiment]):
         background = not self._prompt and allowed_threads() > 1
         groups = len({(e.activations, e.leak) for e in experiments})
         batch = min(groups * spec.measured_together(sampled=True), BATCH_STEPS * len(experiments))
-        work = partial(take, self._evaluator, self._detail(0, last=True), self._threads)
+        work = partial(take, self._evaluator, self._detail(0, last=True))
         self._backlog = Backlog(work, batch=batch, most=most, background=background)
 
     @property
@@ -101,7 +99,7 @@ class Training(Loop[Experiment]):
     def _train(self, stop: int, deadline: float) -> None:
         population, checks_every_step = self.population, self.spec.device == "cpu"
         while self.step < stop and self._active:
-            with population.without_denormals():
+            with flushing_denormals():
                 while True:
                     population.forward()
                     diverged = population.diverged() if checks_every_step else []
@@ -116,7 +114,7 @@ class Training(Loop[Experiment]):
                     member.weights = None if self._bare else self.weights(member)
                     member.recording.status = "diverged"
             if len(diverged) < len(self._active):
-                with population.without_denormals():
+                with flushing_denormals():
                     population.update()
             self._drop_ended()
 
@@ -164,7 +162,7 @@ class Training(Loop[Experiment]):
         self._active = [self._active[index] for index in left]
 
     def _working(self) -> AbstractContextManager[object]:
-        return one_thread(large_kernels=self._threads - self._backlog.busy * (self._threads // 2))
+        return one_thread()
 
     def _set_lr(self, index: int, lr: float) -> None:
         self.population.set_lr(index, lr)
