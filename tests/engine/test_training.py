@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from actlab import Event, Experiment, InputError, train
+from actlab import Event, Experiment, InputError, inspect, train
 from actlab.engine.training import Training
 from actlab.settings.schedule import frame_steps
 from tests.engine.reference import assert_same_run, finished, twin
@@ -19,6 +19,23 @@ def test_frames_span_the_run_and_crowd_its_start(steps):
     chosen = frame_steps(steps, 60)
     assert (chosen[0], chosen[-1], len(chosen)) == (0, steps, min(steps + 1, 60))
     assert chosen[1:2] <= (1,)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"residual": False}, [False, False, False]),
+        ({}, [False, True, True]),
+        ({"width": [8, 8, 4, 4, 4]}, [False, True, False, True, True]),
+        ({"width": 13}, [False, True, True]),  # as wide as the input
+        ({"activation": "tanh", "norm": "batch", "dropout": 0.1}, [False, True, True]),
+    ],
+)
+def test_residual_layers_are_marked_as_inspect_marks_them(changes, expected):
+    run = train(SMALL.replace(**{"residual": True, "steps": 1} | changes))
+    inspected = inspect(run.model(), run.data()[0])
+    assert [layer.residual for layer in inspected.recording.setup.layers] == expected
+    assert [layer.residual for layer in run.recording.setup.layers] == expected
 
 
 def test_measuring_never_changes_training():

@@ -85,7 +85,13 @@ class Training(Loop[Experiment]):
         hidden = enumerate(zip(experiment.activations, experiment.widths, strict=True), start=1)
         return Setup(
             layers=tuple(
-                Layer(name=n, activation=name, units=units, curve=curve_of(name, experiment.leak))
+                Layer(
+                    name=n,
+                    activation=name,
+                    units=units,
+                    curve=curve_of(name, experiment.leak),
+                    residual=n > 1 and self.spec.skips(n - 1),
+                )
                 for n, (name, units) in hidden
             ),
             steps=experiment.steps,
