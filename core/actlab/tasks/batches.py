@@ -1,13 +1,17 @@
 """A task's data as batches: an endless stream to train on, and a few fixed ones to measure on."""
 
+import copy
+import dataclasses
 import random
-from collections.abc import Iterable, Iterator
+from collections import UserDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from actlab.capture.tensors import map_nested, tensors_in
@@ -106,9 +110,45 @@ def _first(batches: Iterable[Batch], most: int, count: int = 512) -> list[Batch]
     return found
 
 
+def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
+    """Rebuild a batch with each of its tensors changed. The batch itself is left as it is."""
+    if isinstance(batch, Tensor):
+        return change(batch)
+    return _map_parts(batch, lambda part: map_tensors(part, change))
+
+
+def _map_parts(batch: Batch, change: Callable[[Any], Any]) -> Batch:
+    """Rebuild a container, as the same type, from its changed parts. Anything else is returned."""
+    if type(batch) in (list, tuple):
+        return type(batch)(map(change, batch))
+    if isinstance(batch, PackedSequence):  # its `batch_sizes` must stay on the CPU
+        indices = change(batch.sorted_indices), change(batch.unsorted_indices)
+        return PackedSequence(change(batch.data), batch.batch_sizes, *indices)
+    if isinstance(batch, tuple) and hasattr(batch, "_fields"):  # a namedtuple
+        return tuple.__new__(type(batch), map(change, batch))
+    if isinstance(batch, dict | UserDict):
+        rebuilt = copy.copy(batch)
+        for key, part in batch.items():
+            rebuilt[key] = change(part)
+        return rebuilt
+    if isinstance(batch, Mapping) and not hasattr(batch, "to"):
+        parts = {key: change(part) for key, part in batch.items()}
+        try:
+            return type(batch)(parts)  # type: ignore[call-arg]
+        except TypeError:
+            return parts
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        instance = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            if hasattr(batch, field.name):  # the class may be frozen, so `setattr` will not do
+                object.__setattr__(instance, field.name, change(getattr(batch, field.name)))
+        return instance
+    return batch
+
+
 def copied(batch: Batch) -> Batch:
-    """A loader may use its buffers again, and a slice keeps its whole tensor alive."""
-    return map_nested(batch, Tensor, lambda own: own.detach().clone())
+    """Clone a batch to keep it: a loader may reuse its buffers, and a slice pins a whole tensor."""
+    return map_tensors(batch, lambda tensor: tensor.detach().clone())
 
 
 def examples(batch: Batch) -> int:
@@ -121,9 +161,21 @@ def size_of(batch: Batch) -> int:
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
-    if hasattr(batch, "to"):
-        return batch.to(device)
-    return map_nested(batch, Tensor, lambda own: own.to(device))
+    """Return the batch on a device, with its containers as they were.
+
+    If part of the batch is on an accelerator already, its CPU tensors stay where they are. The
+    user has put them there on purpose, as the lengths of sequences often are.
+    """
+    keeps_cpu = device.type != "cpu" and not all(tensor.is_cpu for tensor in tensors_in(batch))
+
+    def move(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return part if keeps_cpu and part.is_cpu else part.to(device)
+        # A tokenizer's output is a UserDict, whose `to` would move the user's own batch in place.
+        moves_itself = hasattr(part, "to") and not isinstance(part, dict | UserDict | type)
+        return part.to(device) if moves_itself else _map_parts(part, move)
+
+    return move(batch)
 
 
 def generators(*sources: Data | None) -> list[torch.Generator]:

@@ -18,6 +18,7 @@ PASSED_THROUGH = (
     str(Path(torch.__file__).parent),
     __file__,
     str(Path(__file__).with_stem("survey")),
+    str(Path(__file__).with_stem("devices")),
 )
 
 

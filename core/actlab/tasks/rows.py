@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actlab.capture.tensors import map_nested, tensors_in
-from actlab.tasks.batches import Batch
+from actlab.capture.tensors import tensors_in
+from actlab.tasks.batches import Batch, map_tensors
 
 Axes = list[int | None]  # of the examples, in each tensor of a batch; None for a constant
 
@@ -33,7 +33,7 @@ def examples_in(batches: Sequence[Batch], axes: int = 2) -> Examples:
     if not all(own and own[0].ndim for own in tensors):
         return Examples([[id(batch)] for batch in batches], None)
     reached: list[Tensor] = []
-    map_nested(batches[0], Tensor, reached.append)
+    map_tensors(batches[0], lambda tensor: reached.append(tensor) or tensor)  # type: ignore[func-returns-value]
     whole = len(reached) == len(tensors_in(batches[0])) == len(tensors[0])
     whole &= len({*map(len, tensors)}) == 1
     constant = [_is_constant(own) for own in zip(*tensors, strict=False)]
@@ -58,7 +58,7 @@ def picked(batch: Batch, axes: Axes, rows: Tensor) -> Batch:
         axis = next(each)
         return tensor if axis is None else tensor.index_select(axis, rows.to(tensor.device))
 
-    return map_nested(batch, Tensor, pick)
+    return map_tensors(batch, pick)
 
 
 def _is_constant(tensors: Sequence[Tensor]) -> bool:

@@ -18,7 +18,7 @@ from actlab.capture.tensors import tensors_in
 from actlab.errors import InputError
 from actlab.private_torch import Dropout, untraced, version
 from actlab.recording import Wiring
-from actlab.tasks import batches
+from actlab.tasks import batches, devices
 from actlab.tasks.calls import CallSite, name_of, site_of
 from actlab.tasks.isolation import errors_located
 from actlab.tasks.source import Source
@@ -56,6 +56,7 @@ class Survey:
     probes: list[batches.Batch]
     paired: bool
     scheduled: bool
+    needs_guard: bool = False  # whether a step makes a call that a `DeviceGuard` looks after
     overwrites: bool = False  # whether a step changes its batch
     hidden: dict[Site, Wiring] = field(default_factory=dict)  # without gates
     activations: list[Use] = field(default_factory=list)
@@ -98,6 +99,7 @@ class CallLog(TorchFunctionMode):
                     "trained. Reach parameters through the model that `step` is given, and run "
                     "any other network under torch.no_grad()"
                 )
+        self._found.needs_guard |= devices.needs_guard(name, tensors_in((args, kwargs)))
         if name in NOTED and self._stack and self._tracer.passes:
             origin = self._tracer.passes[-1].provenance.get(tensors_in((args, kwargs))[0])
             weight, order = (origin.weight, origin.order) if origin else ("", 0)
@@ -105,7 +107,7 @@ class CallLog(TorchFunctionMode):
             self.seen.append(Seen(site_of(name), func, self._stack[-1], weight, order, rate))
         elif name in PRODUCTS and isinstance(args[-1], Tensor):
             self._found.transposed.add(self._tracer.index.name_of(args[-1]))
-        elif name.endswith(("_loss", "cross_entropy", "_with_logits")):
+        elif name.endswith(devices.LOSS_SUFFIXES):
             self._found.loss = name, kwargs
         return func(*args, **kwargs)
 
@@ -117,8 +119,9 @@ def survey(source: Source) -> Survey:
 def _survey(source: Source) -> Survey:
     batch = batches.moved(batches.copied(source.probes()[0]), source.place)
     versions = [*map(version, tensors_in(batch))]
-    with source.random().active(), errors_located():
+    with source.random().active(), errors_located(), devices.guard_on(source.place):
         parts = source.parts()
+        parts.step = devices.step_on(parts.step, source.place)
         trained = looks_trained(parts.model)
         found = Survey(
             parts.model, parts.optimizer, trained, source.probes(), source.paired, source.scheduled

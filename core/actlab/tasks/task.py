@@ -2,7 +2,8 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self, cast
 
 import numpy as np
@@ -17,14 +18,14 @@ from actlab.isolation.copies import model_copy
 from actlab.probe.optimizers import highest
 from actlab.settings.labels import NETWORKS
 from actlab.settings.task import STEPS, TaskSettings
-from actlab.tasks import batches
+from actlab.tasks import batches, devices
 from actlab.tasks.copies import OptimizerCopy, for_training
 from actlab.tasks.edits import data as data_edits
 from actlab.tasks.edits import layers as layer_edits
 from actlab.tasks.edits import optimizer as optimizer_edits
 from actlab.tasks.edits import weights as weight_edits
 from actlab.tasks.edits.edit import Edit, joined, refuse
-from actlab.tasks.isolation import errors_located
+from actlab.tasks.isolation import OwnRandom, errors_located
 from actlab.tasks.source import Parts, Source, Step, Supervised
 from actlab.tasks.survey import Survey, survey
 
@@ -44,7 +45,6 @@ EDITS: dict[str, Callable[[TaskSettings, Survey], Edit]] = {
     "normalize": data_edits.normalize,
     "dropout": layer_edits.dropout,
     "norm": layer_edits.norm,
-    "warmup": optimizer_edits.warmup,
     "clip": optimizer_edits.clip,
 }
 STRUCTURAL = ("activation", "output", "loss", "normalize", "dropout", "norm", "batch_size")
@@ -136,17 +136,29 @@ class Task(TaskSettings):
         wanted = [name for name in EDITS if name in self.changes]
         found = survey(self.source)
         return joined(
-            [*(EDITS[name](self, found) for name in wanted), optimizer_edits.held(self, found)]
+            [*(EDITS[name](self, found) for name in wanted), optimizer_edits.schedule(self, found)]
         )
 
     def parts(self) -> Parts:
         """A fresh copy with the changes made. The caller makes its random numbers active."""
         edit = self.edit()
         parts = self.source.parts(self.seed, self.place)
+        parts.step = devices.step_on(parts.step, self.place)
         edit.apply(parts)
         if self.source.is_sample:  # which no loop of the user's has to be equalled on
             optimizer_edits.fuse(parts.optimizer)
         return parts
+
+    @contextmanager
+    def running(self, random: OwnRandom | None = None) -> Iterator[None]:
+        """The context for running the user's code: with its own random numbers, by default from
+        the seed's start, with errors that name the user's line, and safely on its device."""
+        random = random or self.source.random(self.seed, self.place)
+        guard = devices.guard_on(self.place, self.source.place)
+        if not survey(self.source).needs_guard:
+            guard = nullcontext()
+        with random.active(), errors_located(), guard:
+            yield
 
     def check(self) -> Self:
         """Refuse what cannot be trained, by trying any change of structure on a batch."""
@@ -162,7 +174,7 @@ class Task(TaskSettings):
 
     def trained(self, weights: dict[str, np.ndarray]) -> nn.Module:
         """A copy that holds these weights, in eval mode."""
-        with self.source.random(self.seed, self.place).active(), errors_located():
+        with self.running():
             model = self.parts().model
         model.load_state_dict({n: torch.tensor(own) for n, own in weights.items()}, strict=False)
         return model.eval()
@@ -170,7 +182,7 @@ class Task(TaskSettings):
     def _try_out(self, names: str) -> None:
         batch = batches.moved(batches.copied(self.source.probes(self.batch_size)[0]), self.place)
         try:
-            with self.source.random(self.seed, self.place).active(), errors_located():
+            with self.running():
                 parts = self.parts()
                 parts.step(parts.model, batch).backward()
         except InputError as error:
@@ -178,10 +190,10 @@ class Task(TaskSettings):
 
 
 def device_of(model: nn.Module) -> torch.device:
-    devices = {own.device for own in itertools.chain(model.parameters(), model.buffers())}
-    if len(devices - {torch.device("cpu")}) > 1 or ModuleIndex(model).sharded:
+    places = {own.device for own in itertools.chain(model.parameters(), model.buffers())}
+    if len(places - {torch.device("cpu")}) > 1 or ModuleIndex(model).sharded:
         raise InputError("model: it lies on several devices, and a copy is trained on one")
-    return max(devices, key=lambda own: own.type != "cpu", default=torch.device("cpu"))
+    return max(places, key=lambda own: own.type != "cpu", default=torch.device("cpu"))
 
 
 def _as_written(source: Source) -> dict[str, Any]:

@@ -4,8 +4,7 @@ import inspect
 import math
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 
 from actlab.engine.loop import Loop, Member, status_after
 from actlab.errors import InputError
-from actlab.probe.optimizers import sentinel_of
+from actlab.probe.optimizers import parameters_of, sentinel_of
 from actlab.recording import Recording, Status
 from actlab.revival import revive
 from actlab.settings.schedule import frame_steps, task_frames
@@ -21,7 +20,6 @@ from actlab.tasks import batches
 from actlab.tasks.batches import Batch
 from actlab.tasks.edits.optimizer import rates, set_rate
 from actlab.tasks.evaluator import Evaluator, is_overflow
-from actlab.tasks.isolation import errors_located
 from actlab.tasks.scoring import validate
 from actlab.tasks.survey import survey
 from actlab.tasks.task import Task
@@ -71,10 +69,8 @@ class TaskTraining(Loop[Task]):
             held_out = (batches.moved(batches.copied(b), task.place) for b in task.source.held_out)
             return validate(self._parts, task.source, held_out)
 
-    @contextmanager
-    def _working(self) -> Iterator[None]:
-        with self._random.active(), errors_located():
-            yield
+    def _working(self) -> AbstractContextManager[None]:
+        return self._task.running(self._random)
 
     def _train(self, stop: int, deadline: float) -> None:
         while True:
@@ -117,7 +113,7 @@ class TaskTraining(Loop[Task]):
             if loss.requires_grad:
                 (loss / len(given) if len(given) > 1 else loss).backward()
         if self._task.clip:
-            nn.utils.clip_grad_norm_(parts.model.parameters(), self._task.clip)
+            nn.utils.clip_grad_norm_(parameters_of(parts.optimizer), self._task.clip)
         return loss.detach()
 
     def _is_finite(self, loss: Tensor) -> bool:

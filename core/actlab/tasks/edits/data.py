@@ -130,6 +130,12 @@ def _alike(function: str, output: Tensor, target: Tensor) -> Tensor:
     return getattr(functional, function)(output, target.reshape(output.shape).to(output))
 
 
+def _check_classes(classes: Tensor, count: int) -> None:
+    """On CUDA, a class that has no output fails an assert that the process does not survive."""
+    if ((classes < 0) | (classes >= count)).any():
+        raise refuse("loss", f"the targets are not all classes from 0 to {count - 1}")
+
+
 def _usual_loss(found: Survey, out: Tensor, ys: Tensor) -> tuple[Callable, str]:
     """The function, and its call in `torch.nn.functional`."""
     y, (written, options) = found.probes[0][1], found.loss
@@ -143,10 +149,12 @@ def _usual_loss(found: Survey, out: Tensor, ys: Tensor) -> tuple[Callable, str]:
         return partial(_alike, name), f"{name}(output, target.reshape(output.shape).to(output))"
     if not (ys % 1).any() and out.shape[:-1].numel() == y.numel():
         ignored = options.get("ignore_index", -100)
+        _check_classes(ys[ys != ignored], out.shape[-1])
         extra = f", ignore_index={ignored}" * (ignored != -100)
         code = f"cross_entropy(output.flatten(0, -2), target.flatten().long(){extra})"
         return partial(_by_last_axis, ignored), code
     if y.dtype == torch.int64 and y.shape == (len(out), *out.shape[2:]):
+        _check_classes(ys[ys != -100], out.shape[1])
         return functional.cross_entropy, "cross_entropy(output, target)"
     shapes = f"{tuple(out.shape)} and {tuple(y.shape)}"
     raise refuse("loss", f"no usual loss takes outputs and targets of shapes {shapes}")

@@ -12,6 +12,34 @@ from actlab.tasks.survey import Survey
 FUSED = (torch.optim.Adam, torch.optim.AdamW)
 EACH_GROUP = "for _group in optimizer.param_groups:"
 
+# With most optimizers, `GradScaler.step` unscales the gradients first, and does not call `step`
+# if they overflowed. A fused optimizer does both inside its kernel. Its hooks therefore run on
+# every step, see scaled gradients, and find `grad_scale` and `found_inf` on the optimizer.
+SET_RATES = """\
+def _set_rates(optimizer, *_):
+    for group, rate in zip(optimizer.param_groups, _rates):
+        group["lr"] = rate{share}"""
+COUNT_STEPS = """\
+_steps = [0]
+def _count_step(optimizer, *_):
+    if not getattr(optimizer, "found_inf", False):  # or GradScaler has skipped this step
+        _steps[0] += 1
+    _set_rates(optimizer)
+optimizer.register_step_post_hook(_count_step)"""
+# Only the optimizer's own gradients are clipped: no others are ever unscaled, or cleared.
+CLIP = """\
+def _clip(optimizer, loss=None):
+    scale = getattr(optimizer, "grad_scale", None)  # from GradScaler, for a fused optimizer
+    trained = [p for group in optimizer.param_groups for p in group["params"]]
+    nn.utils.clip_grad_norm_(trained, {limit} * (1 if scale is None else float(scale)))
+    return loss
+def _clip_before_step(optimizer, args, kwargs):
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if closure is None:
+        return _clip(optimizer)
+    return args[:1], {{**kwargs, "closure": lambda: _clip(optimizer, closure())}}
+optimizer.register_step_pre_hook(_clip_before_step)"""
+
 
 def set_rate(optimizer: torch.optim.Optimizer, rate: float, written: list[float]) -> None:
     """The highest group gets the rate, and the others keep their ratio to it."""
@@ -67,41 +95,40 @@ def weight_decay(task: TaskSettings, found: Survey) -> Edit:
     return Edit(apply, f'{EACH_GROUP}\n    _group["weight_decay"] = {task.weight_decay:g}')
 
 
-def warmup(task: TaskSettings, found: Survey) -> Edit:
-    """The training loop makes this change, and the next."""
-    code = (
-        "_warmup = torch.optim.lr_scheduler.LambdaLR(\n"
-        f"    optimizer, lambda step: min(1, (step + 1) / {task.warmup})\n)\n"
-        "optimizer.register_step_post_hook(lambda *_: _warmup.step())"
-    )
-    return Edit(code=code * bool(task.warmup and not found.scheduled))
-
-
-def held(task: TaskSettings, found: Survey) -> Edit:
-    """Where the user's loop sets the rate, only a hook can keep it at what was tried."""
-    if not (found.scheduled and task.changes.keys() & {"lr", "optimizer", "warmup"}):
+def schedule(task: TaskSettings, found: Survey) -> Edit:
+    """Warm the learning rate up, and hold it where the user's loop would set another."""
+    holds = found.scheduled and bool(task.changes.keys() & {"lr", "optimizer", "warmup"})
+    if not (holds or task.warmup):
         return Edit()
-    written = [1.0] if task.optimizer else rates(found.optimizer)
-    wanted = [float(f"{task.rate * own / max(written):g}") for own in written]
-    share = f" * min(1, len(steps) / {task.warmup})" * bool(task.warmup)
-    lines = [
-        "# This overrules your schedule, as the trials had none.",
-        f"# To keep the schedule, set its highest rate to {task.rate:g} instead.",
-        f"def _hold_rate(optimizer, *_{', steps=[]' * bool(share)}):",
-        *["    steps.append(1)"] * bool(share),
-        f"    {EACH_GROUP}"
-        if len({*wanted}) == 1
-        else f"    for _group, rate in zip(optimizer.param_groups, {wanted}):",
-        f'        _group["lr"] = {wanted[0] if len({*wanted}) == 1 else "rate"}{share}',
-        "optimizer.register_step_pre_hook(_hold_rate)",
-    ]
+    if holds:
+        lines = _held_rates(task, found)
+    else:
+        lines = ['_rates = [_group["lr"] for _group in optimizer.param_groups]']
+    share = f" * min(1, (_steps[0] + 1) / {int(task.warmup)})" if task.warmup else ""
+    lines.append(SET_RATES.format(share=share))
+    if task.warmup:
+        lines.append(COUNT_STEPS)
+    lines.append("_set_rates(optimizer)")
+    if holds:
+        lines.append("optimizer.register_step_pre_hook(_set_rates)")
     return Edit(code="\n".join(lines))
 
 
+def _held_rates(task: TaskSettings, found: Survey) -> list[str]:
+    """The rates are written out, since the user's schedule may have changed the groups' own."""
+    written = [1.0] if task.optimizer else rates(found.optimizer)
+    wanted = [task.rate * (own / max(written)) if max(written) else task.rate for own in written]
+    lines = [
+        "# This overrules your schedule, as the trials had none.",
+        f"# To keep the schedule, set its highest rate to {task.rate:g} instead.",
+    ]
+    if len(set(wanted)) == 1:
+        return [*lines, f"_rates = [{wanted[0]!r}] * len(optimizer.param_groups)"]
+    lines.append(f"_rates = {wanted}")
+    if task.unfreeze or task.norm:  # they add groups, with the settings of the first
+        lines.append("_rates += _rates[:1] * (len(optimizer.param_groups) - len(_rates))")
+    return lines
+
+
 def clip(task: TaskSettings, found: Survey) -> Edit:
-    code = (
-        "def _clip(*_):\n"
-        f"    nn.utils.clip_grad_norm_(model.parameters(), {task.clip:g})\n"
-        "optimizer.register_step_pre_hook(_clip)  # or call it before each optimizer.step()"
-    )
-    return Edit(code=code * bool(task.clip))
+    return Edit(code=CLIP.format(limit=f"{task.clip:g}") if task.clip else "")
