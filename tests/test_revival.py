@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,7 +34,7 @@ def test_lost_units_come_back_and_the_answers_stay(loop):
     with actlab.watch(model) as run:
         loop(model, optimizer, 5, draw)
     wiring = [layer.wiring for layer in run.recording.setup.layers]
-    assert [(own.fed_by, own.read_by) for own in wiring] == [
+    assert [(wires.fed_by, wires.read_by) for wires in wiring] == [
         (("conv.weight",), ("gate.weight", "up.weight")),
         (("gate.weight", "up.weight"), ("out.weight",)),
     ]
@@ -58,6 +60,33 @@ def test_a_network_that_had_died_learns_again(loop):
         assert min(loop(model, optimizer, 50)) > 1
         actlab.revive(model, run, optimizer)
         assert loop(model, optimizer, 100)[-1] < 0.3
+
+
+def revive_after_inspecting(model, x):
+    """Kill the first unit, and return the weights that it is revived with."""
+    model[0].bias.data[0] = -99
+    assert actlab.revive(model, actlab.inspect(model, x, quiet=True))["1"] == [0]
+    return model[0].weight[0].detach().clone()
+
+
+def test_each_revival_draws_new_weights_and_leaves_the_random_state():
+    model = nn.Sequential(nn.Linear(8, 4), nn.ReLU(), nn.Linear(4, 3))
+    x, random_state = torch.randn(256, 8), torch.get_rng_state()
+    draws = [revive_after_inspecting(model, x) for _ in range(3)]
+    assert len({tuple(weights.tolist()) for weights in draws}) == 3
+    assert random_state.equal(torch.get_rng_state())
+
+
+def test_equal_replicas_get_equal_weights_whatever_their_random_state_and_buffers():
+    model, x = CNN(), draw()[0]
+    replica, before = deepcopy(model), model.conv.weight.detach().clone()
+    replica.norm.running_mean += 0.01  # under DDP, each rank has statistics of its own
+    run = actlab.inspect(model, [x])
+    actlab.revive(model, run)
+    torch.manual_seed(1)
+    actlab.revive(replica, run)
+    assert not model.conv.weight.equal(before)
+    assert all(map(torch.equal, model.parameters(), replica.parameters()))
 
 
 class Wired(nn.Module):

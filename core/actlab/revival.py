@@ -1,5 +1,6 @@
 """`revive`: recycles the lost units of a user's own model, as ReDo does (Sokar et al. 2023)."""
 
+import hashlib
 import math
 import warnings
 from collections.abc import Iterator, Sequence
@@ -65,7 +66,7 @@ def revive(
             raise InputError(refusal)
         warnings.warn(f"Some layers were left as they are: {refusal}", stacklevel=2)
     optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer] * bool(optimizer)
-    _apply(changes, optimizers, seed=recording.frames[-1].step)
+    _apply(changes, optimizers, seed=_seed(changes, f"{recording.frames[-1].step} {revived}"))
     return revived
 
 
@@ -117,6 +118,14 @@ def _module(index: ModuleIndex, name: str) -> nn.Linear | nn.Conv1d | nn.Conv2d 
     if not module.weight.requires_grad:
         raise InputError(f"{name} is frozen")
     return module
+
+
+def _seed(changes: list[Change], occasion: str) -> int:
+    digest = hashlib.sha256(occasion.encode())
+    for change in changes:
+        if isinstance(change.tensor, nn.Parameter):
+            digest.update(change.tensor.detach().cpu().float().numpy().tobytes())
+    return int.from_bytes(digest.digest()[:4])
 
 
 @torch.no_grad()

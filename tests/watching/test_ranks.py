@@ -1,4 +1,4 @@
-"""DDP, with two real processes. The second runs this file as a script."""
+"""DDP and FSDP2, with two real processes. The second runs this file as a script."""
 
 import json
 import os
@@ -6,15 +6,19 @@ import subprocess
 import sys
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import distributed, nn
+from torch.distributed.fsdp import fully_shard
 
 import actlab
 from actlab.store import home
 
-pytestmark = pytest.mark.usefixtures("nothing_left_behind")
+pytestmark = [pytest.mark.usefixtures("nothing_left_behind"), pytest.mark.slow]
+
+NORMS = ("weight_norm", "grad_norm", "update_ratio")
 
 
 def train(rank, watched):
@@ -48,14 +52,44 @@ def train(rank, watched):
     }
 
 
+def train_sharded(rank, watched):
+    """Return the hidden layer's norms at step 2: as recorded, and of the gathered tensors."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 7), nn.Tanh(), nn.Linear(7, 1))  # 4 rows and 3 rows
+    model[0].weight.data[4:] *= 3
+    fully_shard(model[0])
+    fully_shard(model)
+    weight, optimizer = model[0].weight, torch.optim.SGD(model.parameters(), 0.1)
+    run = actlab.watch(model, optimizer, quiet=True, steps=3) if watched else None
+    torch.manual_seed(rank)
+    weights = []
+    for _ in range(3):
+        x = torch.randn(16, 4)
+        optimizer.zero_grad()
+        F.mse_loss(model(x), x[:, :1]).backward()
+        weights.append(weight.detach().full_tensor())
+        gradient = weight.grad.full_tensor()
+        optimizer.step()
+    size = weights[2].norm()
+    direct = [size, gradient.norm(), (weights[2] - weights[1]).norm() / size]
+    if not run:
+        return None
+    run.close()
+    recorded = [run.recording.at(2).layers[name][0] for name in NORMS]
+    return {"recorded": list(map(float, recorded)), "direct": list(map(float, direct))}
+
+
 def work(rank, meeting):
     wait = timedelta(seconds=120)
     distributed.init_process_group("gloo", f"file://{meeting}", wait, world_size=2, rank=rank)
     try:
-        found = {"both": train(rank, True), "neither": train(rank, False)}
-        found["one"] = train(rank, rank == 0)
+        # A rank that is not watched falls out of step, so each case of that kind comes last.
+        results = {"both": train(rank, True), "neither": train(rank, False)}
+        results["sharded"] = train_sharded(rank, True)
+        results["one"] = train(rank, rank == 0)
+        results["one shard"] = train_sharded(rank, rank == 0)
         distributed.barrier()
-        return found
+        return results
     finally:
         distributed.destroy_process_group()
 
@@ -80,7 +114,13 @@ def test_ranks_are_added_up_and_one_writes(tmp_path, monkeypatch):
     assert (first["both"]["writes"], second["both"]["writes"]) == (True, False)
     assert first["one"]["dead"] == [1, 2]
     assert "Not every rank" in first["one"]["unobserved"][0]
-    assert len(home.folders()) == 2
+    assert len(home.folders()) == 4
+
+    for rank in (first, second):
+        recorded, direct = rank["sharded"]["recorded"], rank["sharded"]["direct"]
+        assert recorded[:2] == pytest.approx(direct[:2], rel=1e-5)
+        assert np.isnan(recorded[2]) or recorded[2] == pytest.approx(direct[2], rel=1e-5)
+    assert np.isnan(first["one shard"]["recorded"]).all()
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def _lost_chart(x: alt.X) -> Any:
 
 
 def _lost(view: View) -> Tables:
-    sizes, frame = view.recording.sizes, view.last_finite("stuck")
+    sizes, frame = view.recording.sizes, view.last_finite("sparsity")
     flags = frame.units["state"] == np.array([[UNIT_STATES.index(state)] for state in LOST])
     shares = np.add.reduceat(flags, np.cumsum(sizes) - sizes, axis=1, dtype=float) / sizes
     tops = shares.cumsum(axis=0)
@@ -91,6 +91,13 @@ def _lost(view: View) -> Tables:
         },
         "labels": _labels(view, frame.layers["stuck"], tops[-1], ".0%"),
     }
+
+
+def _about_lost(view: View) -> str:
+    layers = view.frame.layers
+    if (np.isnan(layers["stuck"]) & np.isfinite(layers["sparsity"])).any():
+        return "Some layers have seen too few examples to tell. Their bars show only certain cases."
+    return _last_known("sparsity", view)
 
 
 def _gradient_chart(x: alt.X) -> Any:
@@ -224,7 +231,7 @@ def bars(named: bool) -> dict[str, Chart[View]]:
         ),
         "dead": chart(
             "How many units are dead?", "Dead (red) or stuck (orange): no gradient passes.",
-            _lost_chart, _lost, partial(_last_known, "stuck"),
+            _lost_chart, _lost, _about_lost,
         ),
         "gradient": chart(
             "How much gradient arrives?", "Its typical size, on a log scale. Dashed: at the start.",

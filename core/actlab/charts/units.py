@@ -34,7 +34,7 @@ MEANINGS = {
     "stuck": "always on a flat part",
     "saturated": "mostly on a flat part",
     "dormant": "barely active",
-    "missing": "no longer finite, or not run",
+    "missing": "no longer finite, not run, or too few examples to tell",
 }
 
 

@@ -97,7 +97,7 @@ class Evidence:
     @cached_property
     def latest(self) -> int:
         """The last of the frames in which the most layers were measured."""
-        measured = np.isfinite(self.table("dead")).sum(axis=1)
+        measured = np.isfinite(self.table("sparsity")).sum(axis=1)
         return len(measured) - 1 - int(measured[::-1].argmax())
 
     @cached_property

@@ -55,8 +55,13 @@ def dying_units(e: Evidence) -> Cause | None:
         first, start = int(np.argmax(off[0] >= min(BLOCKED, highest(off[0])))), e.start
         what, (why, facts) = "born_dead", _why_born_off(e, first)
         facts["born"] = off[0, first]
+        facts["when"] = (
+            "on the first batch" if np.isnan(e.table("dead")[0, first]) else "at the start"
+        )
     dead = (e.now("dead")[hurt] == now[hurt]).all()
     facts |= _shares(e, now, hurt) | {"state": "dead" if dead else "stuck on the off side"}
+    if np.isnan(e.now("dead")[hurt]).any():  # too few examples to tell dead from rarely active
+        facts["state"] = "off on the latest few examples"
     return Cause(
         what, why, start, e.named([first, *hurt[hurt != first]]), facts, stage,
         secondary=not (born_blocked or pushed or narrow), severe=highest(now) >= SEVERE,
@@ -166,7 +171,7 @@ def _why_born_off(e: Evidence, layer: int) -> Why:
     if means[layer] <= PUSHED and (highest(means) <= PUSHED or not narrow):
         return "negative_bias", {"mean": means[layer]}
     never_zero = not any(part.zero for part in own.curve.segments)
-    if len(own.wiring.fed_by) > 1 and never_zero and e.table("dead")[0, layer] >= DAMAGED:
+    if len(own.wiring.fed_by) > 1 and never_zero and e.table("sparsity")[0, layer] >= DAMAGED:
         return "zero_factor", {"weight": own.wiring.fed_by[1]}
     if narrow:
         return "narrow", {"units": e.sizes[layer]}

@@ -37,7 +37,7 @@ def vanishing_gradients(e: Evidence) -> Cause | None:
     one_head = len({layers[i].ends[-1:] for i in main}) == 1
     ratios = gradients[:, main] / np.fmax(tops, output[:, None] / 10 * one_head)
     # A gradient of zero has underflowed, unless a dead layer has stopped it.
-    stopped = (e.table("stuck") == 1).any(axis=1, keepdims=True)
+    stopped = (e.table("flat") == 1).any(axis=1, keepdims=True)
     ratios = np.where((ratios == 0) & stopped, np.nan, ratios)
     least = np.fmin.reduce(ratios, axis=1)
     start = int(np.isfinite(least).argmax())

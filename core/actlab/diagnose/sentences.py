@@ -132,7 +132,7 @@ WHAT = {
     "found_dead": What("dying_units", "dead", _DEAD, "They were lost before they were first seen."),
     "born_dead": What(
         "dying_units", "dead", _DEAD,
-        "Layer {layers[0]} was born dead: {born:.0%} of its units were off at the start.",
+        "Layer {layers[0]} was born dead: {born:.0%} of its units were off {when}.",
     ),
     "silent": What(
         "dying_units", "inputs", "{worst:Layers are} off for {shares:range} of all outputs."

@@ -20,7 +20,7 @@ def unobserved(e: Evidence) -> str:
         return e.setup.unobserved[0]
     if not (e.curves or e.setup.attention):
         return "No activation was observed."
-    unseen = np.flatnonzero(np.isnan(e.now("dead")))
+    unseen = np.flatnonzero(np.isnan(e.now("sparsity")))
     return f"Nothing was measured in {wording.layers(e.named(unseen))}." if len(unseen) else ""
 
 

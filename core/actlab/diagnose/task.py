@@ -93,7 +93,7 @@ def blind(e: Evidence) -> Cause | None:
     if not (e.peak("input_signal") > 0 and e.peak("output_signal") <= 1e-6 * e.peak("output_peak")):
         return None
     silent = np.flatnonzero(e.now("signal") <= 1e-6 * e.now("act_max"))
-    if any(e.now("stuck")[first] == 1 and e.now("pre_mean")[first] for first in silent[:1]):
+    if any(e.now("flat")[first] == 1 and e.now("pre_mean")[first] for first in silent[:1]):
         return None  # its inputs lie on a flat part, and were not erased before they got there
     return Cause("blind", "blind", e.start, e.named(silent), secondary=True)
 

@@ -52,7 +52,7 @@ class LoopChecks:
         self._used: dict[str, str] = {}  # weights, with the fault if they never get a gradient
         self._learning: set[str] = set()  # the weights that have had a gradient
         self._unregistered: dict[int, Tensor] = {}
-        self._sample: tuple[Tensor, Tensor] | None = None  # a parameter, and a copy from the start
+        self._sample: Tensor | None = None  # a copy of some weights from the start
         self._direct: list[Observation] = []
 
     @property
@@ -81,8 +81,7 @@ class LoopChecks:
         now = self._now
         if self._sample is None:
             self.pretrained = looks_trained(self._index.model)
-            own = subsample(local(self._own()[-1]), 256)
-            self._sample = own, own.clone()
+            self._sample = self._weight_sample()
         if now.other_step:
             self.objective = "adversarial"
         cleared = not self._any_gradient()
@@ -139,7 +138,8 @@ class LoopChecks:
         usual = {what for what, count in self._counts.items() if 2 * count > self._checked}
         usual |= {what for what, count in self._streaks.items() if count >= STREAK}
         found += [Observation(what=what, step=self._first[what]) for what in sorted(usual)]
-        if not steps and self._now.backwards > 1 and self._sample and torch.equal(*self._sample):
+        waiting = not steps and self._now.backwards > 1
+        if waiting and self._sample is not None and self._sample.equal(self._weight_sample()):
             found.append(Observation(what="no_step", step=0))
         if not steps:
             return tuple(found)
@@ -164,6 +164,9 @@ class LoopChecks:
         if self._optimizer is None:
             return list(self._index.model.parameters())
         return parameters_of(self._optimizer)
+
+    def _weight_sample(self) -> Tensor:
+        return subsample(local(self._own()[-1]), 256).to("cpu", copy=True)
 
     def _any_gradient(self) -> bool:
         gradients = (parameter.grad for parameter in reversed(self._own()))

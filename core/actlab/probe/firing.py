@@ -13,7 +13,7 @@ from torch import Tensor
 from actlab.capture.sites import Site
 from actlab.capture.tensors import map_nested, tensors_in
 from actlab.measure.layer import LayerStats
-from actlab.probe.window import Window
+from actlab.probe.window import WINDOW_ROWS, WINDOW_STEPS, Window
 
 ENOUGH_ROWS = 1 << 17  # of silence, for a unit of a sparse layer to be dead
 KEPT_BYTES = 64 << 20
@@ -86,6 +86,11 @@ class Firing:
                     np.maximum(silent, rows),
                 )
             self._silent[site] = stats.silent_rows = silent
+            if window.cut_short and not (last or window.diverged):
+                times = min(WINDOW_ROWS / max(window.rows, 1), WINDOW_STEPS[-1] / window.batches)
+                doubtful = (silent > 0) & (silent < round(stats.rows * times))
+                if doubtful.any():
+                    window.doubtful[site] = doubtful
             if _is_sparse(stats):
                 self.sparse.add(site)
             elif site not in self._counted:

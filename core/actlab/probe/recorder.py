@@ -15,7 +15,7 @@ from actlab.measure.layer import LayerStats
 from actlab.probe.checks import LoopChecks
 from actlab.probe.losses import LossRecord
 from actlab.probe.window import Window
-from actlab.recording import Attention, Frame, Layer, Recording, Wiring
+from actlab.recording import UNIT_STATES, Attention, Frame, Layer, Recording, Wiring
 
 MAX_UNOBSERVED = 20
 LASTING = {"loss", "constant_loss"}  # once logged, they stand in every frame
@@ -162,7 +162,7 @@ class Recorder:
         ]
         names = [*(site.weight for site in sites), window.output_weight]
         weights = {
-            metric: [window.by_weight.get(metric, {}).get(name, math.nan) for name in names]
+            metric: [window.weight_metric(metric, name) for name in names]
             for metric in metrics.OF_OUTPUT_LAYER
         }
         gradients = [*(stats.gradient for stats in layers), window.output_gradient]
@@ -179,7 +179,13 @@ class Recorder:
             for own, count in found
         ]
         measured = Measurements(window.step, layers, weights, overall, {}, own | window.own, heads)
-        return make_frames([measured])[0]
+        frame = make_frames([measured])[0]
+        for position, site in enumerate(sites):
+            if site in window.doubtful:
+                frame.layers["dead"][position] = frame.layers["stuck"][position] = math.nan
+                states = frame.units["state"][self.recording.unit_range(position)]
+                states[window.doubtful[site]] = UNIT_STATES.index("missing")
+        return frame
 
     def update(self, **fields: object) -> None:
         """Change the recording's setup."""

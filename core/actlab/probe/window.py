@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
-from actlab.capture.passes import ForwardPass
+from actlab.capture.passes import Detail, ForwardPass
 from actlab.capture.sites import Site
 from actlab.capture.tensors import local
 from actlab.measure.device import norms
@@ -15,6 +16,7 @@ from actlab.measure.layer import GradientStats, LayerStats
 from actlab.measure.task import TaskStats
 from actlab.probe.losses import LossRecord
 from actlab.probe.passes import TrainingPass
+from actlab.probe.shards import ShardedNorm, UpdateSize
 from actlab.recording import Wiring
 
 WINDOW_ROWS = 256
@@ -22,6 +24,11 @@ WINDOW_STEPS = range(2, 33)
 RANK_EVERY = 4  # frames
 # The last frame rests on at least this many rows of each layer, examples and batches.
 LAST_ROWS, LAST_EXAMPLES, LAST_BATCHES = 2048, 256, 4
+
+
+@dataclass(frozen=True)
+class ShortWindowDetail(Detail):
+    """Marks the passes of a window that the schedule ends before it has its usual rows."""
 
 
 @dataclass(eq=False)
@@ -38,6 +45,10 @@ class Window:
     output_weight: str = ""
     output_gradient: GradientStats = field(default_factory=GradientStats)
     by_weight: dict[str, dict[str, float]] = field(default_factory=dict)  # metric, then name
+    norms: dict[tuple[str, str], ShardedNorm] = field(default_factory=dict)  # by metric and name
+    updates: dict[str, UpdateSize] = field(default_factory=dict)
+    cut_short: bool = False
+    doubtful: dict[Site, np.ndarray] = field(default_factory=dict)
     task: TaskStats = field(default_factory=TaskStats)
     logged: dict[str, float] = field(default_factory=dict)
     own: dict[str, float] = field(default_factory=dict)  # the user's, which no rule may read
@@ -87,6 +98,7 @@ class Window:
             heads=done.heads,
             output_weight=done.output_weight,
             output_gradient=done.output_gradient,
+            cut_short=isinstance(done.detail, ShortWindowDetail),
             batches=1,
             examples=examples,
             unobserved=dict.fromkeys(done.unobserved),
@@ -131,6 +143,11 @@ class Window:
         self.ends |= later.ends
         self.residual |= later.residual
         self.by_weight = later.by_weight | self.by_weight
+        for key, norm in later.norms.items():
+            self.norms[key] = self.norms.get(key, norm).merged(norm)
+        for name, update in later.updates.items():
+            self.updates[name] = self.updates.get(name, update).merged(update)
+        self.cut_short |= later.cut_short
         self.output_weight = later.output_weight or self.output_weight
         self.output_gradient.merge(later.output_gradient)
         self.task.merge(later.task)
@@ -143,8 +160,14 @@ class Window:
     def measure_weights(
         self, metric: str, tensors: Mapping[str, Tensor | None], scale: float = 1.0
     ) -> None:
-        known = {
-            name: local(own) for name in self.weights if (own := tensors.get(name)) is not None
-        }
-        sizes = zip(known, norms(known.values()), strict=True)
-        self.by_weight[metric] = {name: size / abs(scale or math.nan) for name, size in sizes}
+        known = {name: own for name in self.weights if (own := tensors.get(name)) is not None}
+        self.norms = {key: norm for key, norm in self.norms.items() if key[0] != metric}
+        for name, size in zip(known, norms(map(local, known.values())), strict=True):
+            self.norms[metric, name] = ShardedNorm.of(known[name], size / abs(scale or math.nan))
+
+    def weight_metric(self, metric: str, name: str) -> float:
+        if (metric, name) in self.norms:
+            return self.norms[metric, name].total
+        if metric == "update_ratio" and name in self.updates:
+            return self.updates[name].ratio
+        return self.by_weight.get(metric, {}).get(name, math.nan)

@@ -69,7 +69,9 @@ def _measured(recording: Recording, finding: Finding) -> str:
     last, loss = recording.frames[-1], recording.overall("loss")
     match finding.kind if recording.setup.layers else "":
         case "dying_units" if finding.chart == "dead":
-            off, dead = (highest(recording.by_layer(name)) for name in ("off", "dead"))
+            dead_shares = recording.by_layer("dead")  # missing in frames of too few examples
+            off = highest(recording.by_layer("off")[np.isfinite(dead_shares)])
+            dead = highest(dead_shares)
             return f"up to {off:.0%} of a layer {'dead' if dead >= off else 'stuck'}"
         case "dying_units":
             return f"up to {highest(last.layers['flat']):.0%} of a layer's outputs off"

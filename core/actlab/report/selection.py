@@ -31,7 +31,7 @@ def worst_first(run: RunRecord, search: str = "") -> list[int]:
     lost = np.zeros(len(recording.names))
     for frame in recording.frames[-1:] if len(lost) else ():
         stuck, dormant, saturated = (frame.layers[own] for own in ("stuck", "dormant", "saturated"))
-        lost = np.nan_to_num(np.maximum(stuck, saturated) + dormant / 10, nan=2)
+        lost = np.nan_to_num(np.fmax(stuck, saturated) + dormant / 10, nan=2)
     layers = enumerate(recording.setup.layers)
     found = [
         i for i, own in layers if all(w in f"{own.name} {own.activation}".casefold() for w in words)

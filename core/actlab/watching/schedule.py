@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from actlab.capture.passes import Detail
-from actlab.probe.window import RANK_EVERY, WINDOW_ROWS, WINDOW_STEPS
+from actlab.probe.window import RANK_EVERY, WINDOW_ROWS, WINDOW_STEPS, ShortWindowDetail
 
 EVERY_STEP = 4  # units die within a few steps, so each of the first has a frame
 PATIENCE = 10.0  # seconds that a page may wait for a frame, early in a run
@@ -17,6 +17,7 @@ class Plan(NamedTuple):
 
     start: int  # the first step of the next window
     due: int  # its last, where the frame is taken
+    cut_short: bool = True  # whether it has fewer steps than it takes to get the usual rows
 
 
 def plan_after(
@@ -33,7 +34,7 @@ def plan_after(
         due = step + every - step % every
     if planned and step < planned - 1:
         due = min(due, planned - 1)
-    return Plan(max(step + 1, due - length + 1), due)
+    return Plan(max(step + 1, due - length + 1), due, cut_short=due - step < length)
 
 
 class Schedule:
@@ -61,7 +62,9 @@ class Schedule:
         if step < self._planned:
             self._next_batch = max(self._planned - BATCH_GAP // 2, step + 1)
         due = step >= self.plan.due
-        return Detail(
+        is_last = self.plan.due == self._planned - 1
+        kind = ShortWindowDetail if self.plan.cut_short and not is_last else Detail
+        return kind(
             due,
             due and self.windows % RANK_EVERY == 0 and not 0 < step < 50,
             step >= self.plan.start,
