@@ -5,6 +5,9 @@ from typing import Literal
 
 
 def folder(name: Literal["assets", "dashboard"]) -> Path:
-    """A wheel carries these inside the package; a checkout has them at its root."""
+    """Find a folder, which a wheel carries inside the package and a checkout has at its root."""
     package = Path(__file__).parent
-    return package / name if (package / name).is_dir() else package.parents[1] / name
+    if (package / name).is_dir():
+        return package / name
+    checkout_root = package.parents[1]
+    return checkout_root / name

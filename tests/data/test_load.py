@@ -12,7 +12,7 @@ from sklearn.datasets import load_digits
 
 import actlab.data
 from actlab.data import BUILT_IN, limits, load
-from actlab.data.split import split
+from actlab.data.split import make_split
 from actlab.errors import InputError
 
 
@@ -50,7 +50,7 @@ def test_digits_load_without_heavy_imports():
 
 
 def prepared(x, normalize=True):
-    return split([x[:, None]], np.arange(len(x)), ("any",), normalize=normalize, seed=0)
+    return make_split([x[:, None]], np.arange(len(x)), ("any",), normalize=normalize, seed=0)
 
 
 def test_held_out_rows_do_not_reach_the_filling():
@@ -72,9 +72,9 @@ def test_a_constant_with_gaps_becomes_zero():
 
 
 def test_a_file_is_parsed_once_until_it_changes(table, monkeypatch):
-    reads, read = [], actlab.data.read
+    reads, read = [], actlab.data.read_table
     monkeypatch.setattr(
-        actlab.data, "read", lambda source, spelt: reads.append(source) or read(source, spelt)
+        actlab.data, "read_table", lambda source, spelt: reads.append(source) or read(source, spelt)
     )
     path = table(x=[1.5, 2.5])
     assert load(path) is load(str(path))
@@ -90,7 +90,7 @@ def test_a_file_is_parsed_once_until_it_changes(table, monkeypatch):
 
 def test_the_cache_keeps_many_small_values_or_one_large():
     made = []
-    make = cached(actlab.data._cache(100))(
+    make = cached(actlab.data._new_cache(100))(
         lambda size: made.append(size) or np.zeros(size, np.uint8)
     )
     for size in (40, 50, 40, 30, 40, 50, 500, 500, 40):

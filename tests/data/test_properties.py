@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from actlab.data import load, preview
-from actlab.data.split import split
+from actlab.data.split import make_split
 from actlab.errors import InputError
 
 seeded = settings(
@@ -70,7 +70,7 @@ def test_any_text_is_read_or_refused_in_words(table, choices, rows, separator):
     seed=st.integers(0, 2**32),
 )
 def test_scaled_inputs_are_finite_and_standard(x, seed):
-    data = split([x], np.arange(len(x)), ("any",), normalize=True, seed=seed)
+    data = make_split([x], np.arange(len(x)), ("any",), normalize=True, seed=seed)
     assert np.isfinite(data.x_val).all()
     np.testing.assert_allclose(data.x_train.mean(axis=0), 0, atol=1e-5)
     assert set(data.x_train.astype(float).std(axis=0).round(3)) <= {0, 1}

@@ -1,52 +1,84 @@
-"""Excel and OpenDocument workbooks. A sheet is read as text is, titles and totals included."""
+"""Reads Excel and OpenDocument workbooks.
+
+A sheet is written out as text and read like any other, so titles and totals are handled alike.
+"""
 
 import csv
 import io
 import re
 from typing import IO, Any
 
-from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import (
+    CalamineError,
+    CalamineSheet,
+    CalamineWorkbook,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
 from actlab.data.delimited import read_delimited
 from actlab.data.limits import MIN_ROWS
-from actlab.data.table import Table, quoted
+from actlab.data.table import FileTable, quoted
 from actlab.errors import InputError
 
-EITHER_MARK = re.compile(r"-?\d{1,3}\.\d{3}")
+AMBIGUOUS_NUMBER = re.compile(r"-?\d{1,3}\.\d{3}")  # 1.234 could be read as over a thousand.
 
 
-def read_workbook(file: IO[bytes], name: str) -> Table:
-    """The first sheet that is large enough to train on, or failing that the largest."""
+def read_workbook(file: IO[bytes], file_name: str) -> FileTable:
+    """Read the first sheet that is large enough to train on or, failing that, the longest."""
     file.seek(0)
     try:
-        book = CalamineWorkbook.from_filelike(file)
-        titles = [
-            own.name
-            for own in book.sheets_metadata
-            if own.typ == SheetTypeEnum.WorkSheet and own.visible == SheetVisibleEnum.Visible
-        ]
-        sheets = {title: book.get_sheet_by_name(title, load_merged_cells=False) for title in titles}
-        large = [title for title, own in sheets.items() if own.height > MIN_ROWS and own.width > 1]
-        title = next(iter(large), None) or max(titles, key=lambda own: sheets[own].height)
-        text = io.StringIO()
-        rows = sheets[title].iter_rows() if sheets[title].height else ()
-        csv.writer(text, dialect="excel-tab").writerows(map(_text, row) for row in rows)
+        sheets = _visible_sheets(CalamineWorkbook.from_filelike(file))
+        large_titles = [title for title, sheet in sheets.items() if _is_large_enough(sheet)]
+        if large_titles:
+            chosen_title = large_titles[0]
+        else:
+            chosen_title = max(sheets, key=lambda title: sheets[title].height)
+        utf8 = _as_tab_separated(sheets[chosen_title])
     except CalamineError as error:
-        raise InputError(f"{name} cannot be read as a workbook: {error}.") from None
-    others = [own for own in large if own != title]
-    where = f"sheet '{title}'" + f", which is before {quoted(others, 2)}" * bool(others)
-    table = read_delimited(text.getvalue().encode(), f"{name} ({where})", separator="\t")
-    if others:
-        table.notes.insert(
-            0,
-            f"Sheet '{title}' is read, and not {quoted(others)}: move one to the front to use it.",
+        raise InputError(f"{file_name} cannot be read as a workbook: {error}.") from None
+
+    # Messages name the other sheets, in case the user meant one of them.
+    passed_over = large_titles[1:]
+    place = f"sheet '{chosen_title}'"
+    if passed_over:
+        place += f", which is before {quoted(passed_over, limit=2)}"
+    table = read_delimited(utf8, f"{file_name} ({place})", separator="\t")
+    if passed_over:
+        note = (
+            f"Sheet '{chosen_title}' is read, and not {quoted(passed_over)}: "
+            "move one to the front to use it."
         )
+        table.notes.insert(0, note)
     return table
 
 
-def _text(cell: Any) -> str:
-    """A number is written so that it cannot be taken for thousands."""
+def _visible_sheets(book: CalamineWorkbook) -> dict[str, CalamineSheet]:
+    return {
+        sheet.name: book.get_sheet_by_name(sheet.name, load_merged_cells=False)
+        for sheet in book.sheets_metadata
+        if sheet.typ == SheetTypeEnum.WorkSheet and sheet.visible == SheetVisibleEnum.Visible
+    }
+
+
+def _is_large_enough(sheet: CalamineSheet) -> bool:
+    return sheet.height > MIN_ROWS and sheet.width > 1
+
+
+def _as_tab_separated(sheet: CalamineSheet) -> bytes:
+    if not sheet.height:
+        return b""
+    text = io.StringIO()
+    writer = csv.writer(text, dialect="excel-tab")
+    writer.writerows(map(_cell_text, row) for row in sheet.iter_rows())
+    return text.getvalue().encode()
+
+
+def _cell_text(cell: Any) -> str:
+    """Write a cell as text, in such a way that a decimal point cannot be taken for thousands."""
     if not isinstance(cell, float):
         return str(cell)
     text = repr(cell).removesuffix(".0")
-    return text + "0" * bool(EITHER_MARK.fullmatch(text))
+    if AMBIGUOUS_NUMBER.fullmatch(text):
+        return text + "0"
+    return text

@@ -52,7 +52,7 @@ Rate = Annotated[Number, Field(ge=0, le=1e6)]
 Width = Annotated[Whole, Field(ge=1, le=MAX_WIDTH)]
 ActivationName = Annotated[str, AfterValidator(activations.check)]
 ColumnUses = Annotated[
-    data.Pairs, BeforeValidator(data.choices), PlainSerializer(lambda own: dict(own))
+    data.UsePairs, BeforeValidator(data.check_uses), PlainSerializer(lambda own: dict(own))
 ]
 InitName = Annotated[str, AfterValidator(_known_init)]
 PathText = Annotated[str, BeforeValidator(_as_text)]
