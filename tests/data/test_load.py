@@ -43,6 +43,7 @@ def test_wrong_requests(arguments, message):
         load(*arguments)
 
 
+@pytest.mark.slow
 def test_digits_load_without_heavy_imports():
     code = "import sys, actlab.data; actlab.data.load('digits'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()

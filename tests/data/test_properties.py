@@ -4,6 +4,7 @@ import csv
 import io
 
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -26,6 +27,7 @@ CELLS = [
 ]
 
 
+@pytest.mark.slow
 @seeded
 @given(
     x=arrays(np.float64, shapes, elements=st.floats(-1e30, 1e30)),
@@ -47,6 +49,7 @@ def test_written_numbers_come_back(save, x, separator, mark, header, quoting):
         np.testing.assert_array_equal(np.vstack([data.x_train, data.x_val]), np.float32(x[rows]))
 
 
+@pytest.mark.slow
 @seeded
 @given(
     choices=st.lists(st.lists(st.sampled_from(CELLS), min_size=1, max_size=5), max_size=4),

@@ -15,7 +15,9 @@ from actlab import Experiment, InputError
 from actlab.data import BUILT_IN
 from actlab.diagnose import VERDICTS
 from actlab.report.export import FORMATS
-from actlab.settings.experiment import MAX_EVENTS, MAX_TEXT, choices
+from actlab.settings.experiment import choices
+from actlab.settings.fields import MAX_EVENTS
+from actlab.settings.parsing import MAX_TEXT
 from tests.engine.reference import FORMULA, assert_same_run
 
 SHARES = ["sparsity", "dead", "stuck", "saturated", "dormant", "flat", "off", "always_on"]
@@ -121,6 +123,7 @@ JSON = st.recursive(
 NAMES = st.sampled_from(list(Experiment.model_fields))
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.dictionaries(NAMES | st.text(), st.text() | JSON.map(json.dumps), max_size=2))
 @example({"events": "[" * 50_000})
@@ -163,6 +166,7 @@ ANYWHERE = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @settings(max_examples=50)
 @given(ANYWHERE)

@@ -32,6 +32,7 @@ def test_each_fits_on_a_button_and_says_what_to_look_for():
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.slow
 def test_shows_its_verdict_on_five_seeds(name):
     scenario = SCENARIOS[name]
     experiments = [scenario.experiment.replace(seed=seed) for seed in range(5)]

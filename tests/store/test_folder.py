@@ -69,6 +69,7 @@ def snapshot(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.slow
 @forks
 def test_another_process_follows_a_run(writers, whole, tmp_path):
     writer = writers.start(tmp_path / "run")
@@ -85,6 +86,7 @@ def test_another_process_follows_a_run(writers, whole, tmp_path):
     assert_same_run(run, whole)
 
 
+@pytest.mark.slow
 @forks
 def test_kill_9_at_50_random_moments(writers, whole):
     other = whole.save()
@@ -98,6 +100,7 @@ def test_kill_9_at_50_random_moments(writers, whole):
     assert len(counts) > 1 and snapshot(other) == before
 
 
+@pytest.mark.slow
 @forks
 def test_a_full_disk(writers, whole):
     other = whole.save()

@@ -42,6 +42,7 @@ def test_the_model_reproduces_the_score(runs):
         assert score == pytest.approx(run.history.val_score.iloc[-1], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_script_runs_without_actlab(runs, tmp_path):
     for number, run in enumerate(runs):
         with zipfile.ZipFile(run.export(tmp_path / "run.zip")) as archive:

@@ -1,4 +1,4 @@
-"""The table of activations. A new one is one row; its flat regions are derived from its curve."""
+"""The table of activations, which the engine, the controls and the Guide all read."""
 
 import difflib
 from collections.abc import Callable
@@ -8,145 +8,240 @@ from typing import Any
 from actlab.errors import InputError
 from actlab.settings import formula
 
+# The constants of torch.nn.SELU, which is a scaled ELU.
 SELU_ALPHA = 1.6732632423543772
 SELU_SCALE = 1.0507009873554805
+
+# An activation that is typed as a formula has no row in the table, and gets these.
 FORMULA_COLOUR = "#8a8f98"
+FORMULA_INIT = "he"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Activation:
-    """One activation.
+    """One row of `ACTIVATIONS`.
 
-    `forward(k, x, y, leak)` writes f(x) into y, and `backward(k, g, x, y, d, leak)` writes
-    g·f′(x) into d. `k` is `torch.ops.aten`, handed in so that reading the table needs no torch.
-    Without these two kernels the engine uses the module and autograd.
+    The two kernels are optional, and only make the engine faster. Without them it calls the module
+    and autograd. They write into buffers that the engine has allocated, and must not change their
+    other arguments:
+
+        forward(aten, x, y, leak)                   writes f(x) into y
+        backward(aten, grad_y, x, y, grad_x, leak)  writes grad_y * f'(x) into grad_x
+
+    `aten` is `torch.ops.aten`, handed in so that reading the table needs no torch. `leak` is the
+    experiment's setting of that name.
     """
 
-    label: str
-    module: str  # its class in torch.nn or in engine/modules.py
-    latex: str
-    init: str  # the initialisation that suits it
-    colour: str
-    good_for: str
-    goes_wrong: str
+    label: str  # the name on pages and in charts
+    module: str  # the name of its class in torch.nn, or else in engine/modules.py
+    latex: str  # f(x), for the Guide
+    init: str  # the key in `INITIALISERS` that suits it
+    colour: str  # the same in every chart, so it should differ from those of the other rows
+    good_for: str  # a sentence or two for the Guide
+    goes_wrong: str  # likewise
     forward: Callable[..., Any] | None = None
     backward: Callable[..., Any] | None = None
 
 
+# To add an activation, add a row. Its key is what users type, in lower case with underscores. The
+# row needs a label, module, latex, init, colour, good_for and goes_wrong, as described above; the
+# kernels can be left out. The module is built without arguments, except that LeakyReLU gets the
+# leak. Where the activation is flat or saturated is derived from its curve, so that needs no entry.
 ACTIVATIONS = {
     "relu": Activation(
-        "ReLU", "ReLU", r"\max(0, x)", "he", "#0072b2",
-        "The default for hidden layers: cheap, sparse, and its slope is 1 wherever it is on.",
-        "A unit that is negative on every row gets no gradient of its own. Unbounded above.",
-        lambda k, x, y, leak: k.clamp_min.out(x, 0, out=y),
-        lambda k, g, x, y, d, leak: k.threshold_backward.grad_input(g, y, 0, grad_input=d),
+        label="ReLU",
+        module="ReLU",
+        latex=r"\max(0, x)",
+        init="he",
+        colour="#0072b2",
+        good_for="The default for hidden layers: "
+        "cheap, sparse, and its slope is 1 wherever it is on.",
+        goes_wrong="A unit that is negative on every row gets no gradient of its own. "
+        "Unbounded above.",
+        forward=lambda aten, x, y, leak: aten.clamp_min.out(x, 0, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.threshold_backward.grad_input(
+            grad_y, y, 0, grad_input=grad_x
+        ),
     ),
     "sigmoid": Activation(
-        "Sigmoid", "Sigmoid", r"\frac{1}{1 + e^{-x}}", "xavier", "#d55e00",
-        "An output that is a probability, and gates.",
-        "Its slope is at most 0.25, so gradients vanish with depth. Saturates; not zero-centred.",
-        lambda k, x, y, leak: k.sigmoid.out(x, out=y),
-        lambda k, g, x, y, d, leak: k.sigmoid_backward.grad_input(g, y, grad_input=d),
+        label="Sigmoid",
+        module="Sigmoid",
+        latex=r"\frac{1}{1 + e^{-x}}",
+        init="xavier",
+        colour="#d55e00",
+        good_for="An output that is a probability, and gates.",
+        goes_wrong="Its slope is at most 0.25, so gradients vanish with depth. "
+        "Saturates; not zero-centred.",
+        forward=lambda aten, x, y, leak: aten.sigmoid.out(x, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.sigmoid_backward.grad_input(
+            grad_y, y, grad_input=grad_x
+        ),
     ),
     "tanh": Activation(
-        "Tanh", "Tanh", r"\tanh x", "xavier", "#009e73",
-        "Shallow networks and bounded states. Zero-centred, with slope 1 at the origin.",
-        "Large weights pin it at ±1, where no gradient passes. Never sparse.",
-        lambda k, x, y, leak: k.tanh.out(x, out=y),
-        lambda k, g, x, y, d, leak: k.tanh_backward.grad_input(g, y, grad_input=d),
+        label="Tanh",
+        module="Tanh",
+        latex=r"\tanh x",
+        init="xavier",
+        colour="#009e73",
+        good_for="Shallow networks and bounded states. Zero-centred, with slope 1 at the origin.",
+        goes_wrong="Large weights pin it at ±1, where no gradient passes. Never sparse.",
+        forward=lambda aten, x, y, leak: aten.tanh.out(x, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.tanh_backward.grad_input(
+            grad_y, y, grad_input=grad_x
+        ),
     ),
     "leaky_relu": Activation(
-        "Leaky ReLU", "LeakyReLU", r"\max(\text{leak} \cdot x,\ x)", "he", "#56b4e9",
-        "ReLU with a way back: a little gradient passes on the negative side.",
-        "A leak of 0.01 is nearly flat, so units still get stuck. No cure for steps too large.",
-        lambda k, x, y, leak: k.leaky_relu.out(x, leak, out=y),
-        lambda k, g, x, y, d, leak: k.leaky_relu_backward.grad_input(
-            g, x, leak, False, grad_input=d
+        label="Leaky ReLU",
+        module="LeakyReLU",
+        latex=r"\max(\text{leak} \cdot x,\ x)",
+        init="he",
+        colour="#56b4e9",
+        good_for="ReLU with a way back: a little gradient passes on the negative side.",
+        goes_wrong="A leak of 0.01 is nearly flat, so units still get stuck. "
+        "No cure for steps too large.",
+        forward=lambda aten, x, y, leak: aten.leaky_relu.out(x, leak, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.leaky_relu_backward.grad_input(
+            grad_y, x, leak, False, grad_input=grad_x
         ),
     ),
     "swish": Activation(
-        "Swish", "SiLU", r"x \cdot \sigma(x)", "he", "#cc79a7",
-        "Deep networks. Smooth, and slightly negative inputs still get a gradient.",
-        "Far on the negative side it is as flat as ReLU. Costs an exponential.",
-        lambda k, x, y, leak: k.silu.out(x, out=y),
-        lambda k, g, x, y, d, leak: k.silu_backward.grad_input(g, x, grad_input=d),
+        label="Swish",
+        module="SiLU",
+        latex=r"x \cdot \sigma(x)",
+        init="he",
+        colour="#cc79a7",
+        good_for="Deep networks. Smooth, and slightly negative inputs still get a gradient.",
+        goes_wrong="Far on the negative side it is as flat as ReLU. Costs an exponential.",
+        forward=lambda aten, x, y, leak: aten.silu.out(x, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.silu_backward.grad_input(
+            grad_y, x, grad_input=grad_x
+        ),
     ),
     "step": Activation(
-        "Step", "Step", r"1 \text{ if } x \ge 0 \text{, else } 0", "xavier", "#7f7f7f",
-        "The perceptron's yes-or-no decision, once training is over.",
-        "Its slope is zero everywhere, so nothing below it learns.",
-        lambda k, x, y, leak: k.ge.Scalar_out(x, 0, out=y),
-        lambda k, g, x, y, d, leak: d.zero_(),
+        label="Step",
+        module="Step",
+        latex=r"1 \text{ if } x \ge 0 \text{, else } 0",
+        init="xavier",
+        colour="#7f7f7f",
+        good_for="The perceptron's yes-or-no decision, once training is over.",
+        goes_wrong="Its slope is zero everywhere, so nothing below it learns.",
+        forward=lambda aten, x, y, leak: aten.ge.Scalar_out(x, 0, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: grad_x.zero_(),
     ),
     "linear": Activation(
-        "Linear", "Identity", "x", "lecun", "#b5a642",
-        "An output that is any number.",
-        "A stack of linear layers is one linear map, however deep.",
-        lambda k, x, y, leak: y.copy_(x),
-        lambda k, g, x, y, d, leak: d.copy_(g),
+        label="Linear",
+        module="Identity",
+        latex="x",
+        init="lecun",
+        colour="#b5a642",
+        good_for="An output that is any number.",
+        goes_wrong="A stack of linear layers is one linear map, however deep.",
+        forward=lambda aten, x, y, leak: y.copy_(x),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: grad_x.copy_(grad_y),
     ),
     "gelu": Activation(
-        "GELU", "GELU", r"x \cdot \Phi(x)", "he", "#8e5fd9",
-        "Transformers. A smooth ReLU.",
-        "Flattens sooner than Swish on the negative side, so units can get stuck.",
-        lambda k, x, y, leak: k.gelu.out(x, out=y),
-        lambda k, g, x, y, d, leak: k.gelu_backward.grad_input(g, x, grad_input=d),
+        label="GELU",
+        module="GELU",
+        latex=r"x \cdot \Phi(x)",
+        init="he",
+        colour="#8e5fd9",
+        good_for="Transformers. A smooth ReLU.",
+        goes_wrong="Flattens sooner than Swish on the negative side, so units can get stuck.",
+        forward=lambda aten, x, y, leak: aten.gelu.out(x, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.gelu_backward.grad_input(
+            grad_y, x, grad_input=grad_x
+        ),
     ),
     "elu": Activation(
-        "ELU", "ELU", r"x \text{ if } x > 0 \text{, else } e^x - 1", "he", "#e69f00",
-        "Keeps the mean output near zero, and passes gradient for mildly negative inputs.",
-        "Saturates at −1, where units get stuck.",
-        lambda k, x, y, leak: k.elu.out(x, out=y),
-        lambda k, g, x, y, d, leak: k.elu_backward.grad_input(g, 1, 1, 1, False, x, grad_input=d),
+        label="ELU",
+        module="ELU",
+        latex=r"x \text{ if } x > 0 \text{, else } e^x - 1",
+        init="he",
+        colour="#e69f00",
+        good_for="Keeps the mean output near zero, and passes gradient for mildly negative inputs.",
+        goes_wrong="Saturates at −1, where units get stuck.",
+        forward=lambda aten, x, y, leak: aten.elu.out(x, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.elu_backward.grad_input(
+            grad_y, 1, 1, 1, False, x, grad_input=grad_x
+        ),
     ),
     "selu": Activation(
-        "SELU", "SELU", r"1.0507 \cdot (x \text{ if } x > 0 \text{, else } 1.6733\,(e^x - 1))",
-        "lecun", "#a6611a",
-        "Deep plain networks: with LeCun weights, outputs keep mean 0 and variance 1.",
-        "Other initialisations and ordinary dropout undo that. Saturates at −1.76.",
-        lambda k, x, y, leak: k.elu.out(x, SELU_ALPHA, SELU_SCALE, out=y),
-        lambda k, g, x, y, d, leak: k.elu_backward.grad_input(
-            g, SELU_ALPHA, SELU_SCALE, 1, False, x, grad_input=d
+        label="SELU",
+        module="SELU",
+        latex=r"1.0507 \cdot (x \text{ if } x > 0 \text{, else } 1.6733\,(e^x - 1))",
+        init="lecun",
+        colour="#a6611a",
+        good_for="Deep plain networks: with LeCun weights, outputs keep mean 0 and variance 1.",
+        goes_wrong="Other initialisations and ordinary dropout undo that. Saturates at −1.76.",
+        forward=lambda aten, x, y, leak: aten.elu.out(x, SELU_ALPHA, SELU_SCALE, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.elu_backward.grad_input(
+            grad_y, SELU_ALPHA, SELU_SCALE, 1, False, x, grad_input=grad_x
         ),
     ),
     "softplus": Activation(
-        "Softplus", "Softplus", r"\log(1 + e^x)", "he", "#44aa99",
-        "An output that must be positive, such as a variance.",
-        "Never zero and never negative: not sparse, not centred, and slow in deep stacks.",
-        lambda k, x, y, leak: k.softplus.out(x, out=y),
-        lambda k, g, x, y, d, leak: k.softplus_backward.grad_input(g, x, 1, 20, grad_input=d),
+        label="Softplus",
+        module="Softplus",
+        latex=r"\log(1 + e^x)",
+        init="he",
+        colour="#44aa99",
+        good_for="An output that must be positive, such as a variance.",
+        goes_wrong="Never zero and never negative: "
+        "not sparse, not centred, and slow in deep stacks.",
+        forward=lambda aten, x, y, leak: aten.softplus.out(x, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.softplus_backward.grad_input(
+            grad_y, x, 1, 20, grad_input=grad_x
+        ),
     ),
     "softsign": Activation(
-        "Softsign", "Softsign", r"\frac{x}{1 + |x|}", "xavier", "#7cb518",
-        "A tanh whose tails level off more gently.",
-        "Its slope falls quickly away from the origin, so deep stacks fade.",
-        lambda k, x, y, leak: k.div.out(x, x.abs().add_(1), out=y),
-        lambda k, g, x, y, d, leak: k.div.out(g, x.abs().add_(1).square_(), out=d),
+        label="Softsign",
+        module="Softsign",
+        latex=r"\frac{x}{1 + |x|}",
+        init="xavier",
+        colour="#7cb518",
+        good_for="A tanh whose tails level off more gently.",
+        goes_wrong="Its slope falls quickly away from the origin, so deep stacks fade.",
+        forward=lambda aten, x, y, leak: aten.div.out(x, x.abs().add_(1), out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.div.out(
+            grad_y, x.abs().add_(1).square_(), out=grad_x
+        ),
     ),
     "mish": Activation(
-        "Mish", "Mish", r"x \cdot \tanh(\log(1 + e^x))", "he", "#ee6677",
-        "Much like Swish, with a slightly deeper dip.",
-        "Flat far on the negative side, and among the dearest to compute.",
-        lambda k, x, y, leak: k.mish.out(x, out=y),
-        lambda k, g, x, y, d, leak: d.copy_(k.mish_backward.default(g, x)),
+        label="Mish",
+        module="Mish",
+        latex=r"x \cdot \tanh(\log(1 + e^x))",
+        init="he",
+        colour="#ee6677",
+        good_for="Much like Swish, with a slightly deeper dip.",
+        goes_wrong="Flat far on the negative side, and among the dearest to compute.",
+        forward=lambda aten, x, y, leak: aten.mish.out(x, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: grad_x.copy_(
+            aten.mish_backward.default(grad_y, x)
+        ),
     ),
     "relu6": Activation(
-        "ReLU6", "ReLU6", r"\min(\max(0, x),\ 6)", "he", "#5c6bc0",
-        "Low-precision hardware, where outputs must stay in a fixed range.",
-        "Dies like ReLU, and also saturates at its ceiling.",
-        lambda k, x, y, leak: k.hardtanh.out(x, 0, 6, out=y),
-        lambda k, g, x, y, d, leak: k.hardtanh_backward.grad_input(g, x, 0, 6, grad_input=d),
+        label="ReLU6",
+        module="ReLU6",
+        latex=r"\min(\max(0, x),\ 6)",
+        init="he",
+        colour="#5c6bc0",
+        good_for="Low-precision hardware, where outputs must stay in a fixed range.",
+        goes_wrong="Dies like ReLU, and also saturates at its ceiling.",
+        forward=lambda aten, x, y, leak: aten.hardtanh.out(x, 0, 6, out=y),
+        backward=lambda aten, grad_y, x, y, grad_x, leak: aten.hardtanh_backward.grad_input(
+            grad_y, x, 0, 6, grad_input=grad_x
+        ),
     ),
-}  # fmt: skip
+}
 
 
 def check(activation: str) -> str:
-    """The table's name for an activation, or the formula once it has been parsed."""
+    """Return the table's key for an activation, or else the tidied text of a valid formula."""
     text = activation.strip()
     name = text.lower().replace(" ", "_").replace("-", "_")
     if name in ACTIVATIONS:
         return name
-    if text.isidentifier() and text != "x":
+    is_mistyped_name = text.isidentifier() and text != "x"
+    if is_mistyped_name:
         close = difflib.get_close_matches(name, ACTIVATIONS, n=1)
         hint = f"did you mean {close[0]}?" if close else f"use {', '.join(ACTIVATIONS)}"
         raise InputError(f"{text[:40]!r} is neither an activation nor a formula of x; {hint}")
@@ -154,12 +249,15 @@ def check(activation: str) -> str:
 
 
 def label(activation: str) -> str:
+    """Return the name to show for a key of the table. A formula is shown as it is."""
     return ACTIVATIONS[activation].label if activation in ACTIVATIONS else activation
 
 
 def colour(activation: str) -> str:
+    """Return the colour of a key of the table, or of a formula."""
     return ACTIVATIONS[activation].colour if activation in ACTIVATIONS else FORMULA_COLOUR
 
 
 def recommended_init(activation: str) -> str:
-    return ACTIVATIONS[activation].init if activation in ACTIVATIONS else "he"
+    """Return the key in `INITIALISERS` that suits a key of the table, or a formula."""
+    return ACTIVATIONS[activation].init if activation in ACTIVATIONS else FORMULA_INIT

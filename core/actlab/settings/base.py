@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -13,12 +14,17 @@ from actlab.settings.labels import label
 
 
 class Settings(BaseModel):
-    """Frozen and checked. `train`, the studies and the pages take either kind."""
+    """The frozen and checked settings of one run.
+
+    `train`, the studies and the pages use only this interface, so they take an `Experiment` or a
+    `Task` alike. Change settings with `replace`, since pydantic's `model_copy` checks nothing.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    offered: ClassVar[dict[str, Setting]]  # how each is labelled and swept
-    if TYPE_CHECKING:
+    # The settings that a user can change, with how each is labelled and swept.
+    offered: ClassVar[dict[str, Setting]]
+    if TYPE_CHECKING:  # Each subclass declares these itself, in its own order of fields.
         events: tuple[Event, ...]
         seed: int
         steps: int
@@ -30,62 +36,78 @@ class Settings(BaseModel):
 
     @property
     def files(self) -> list[str]:
-        """The user's data file, if it reads one."""
+        """The path of the user's data file in a list, which is empty if none is read."""
         return []
 
     def replace(self, **changes: Any) -> Self:
-        """A checked copy with some settings changed."""
+        """Return a checked copy with some settings changed."""
         raise NotImplementedError
 
     def describe(self, without: Collection[str] = ()) -> str:
-        """One line, in which different settings read differently."""
+        """Sum up all settings but those in `without`, so that different runs read differently."""
         raise NotImplementedError
 
     def settings(self) -> dict[str, Any]:
-        """Every setting that has a value, as plain numbers, text and lists."""
+        """Return every setting that has a value, as plain numbers, text and lists."""
         return self.model_dump(mode="json", exclude_none=True)
 
     def with_event(self, event: Event) -> Self:
-        """With one more event. It is merged into any other of the same step."""
-        changes: dict[str, Any] = {}
-        for own in (*self.events, event):
-            changes |= own.model_dump(exclude_defaults=True) if own.step == event.step else {}
-        events = [*(own for own in self.events if own.step != event.step), Event(**changes)]
-        return self.replace(events=sorted(events, key=lambda own: own.step))
+        """Return a copy with one more event, which is merged into any others of the same step."""
+        events = []
+        merged_fields: dict[str, Any] = {}
+        for other in (*self.events, event):
+            if other.step == event.step:
+                merged_fields |= other.model_dump(exclude_defaults=True)
+            else:
+                events.append(other)
+        events.append(Event(**merged_fields))
+        return self.replace(events=sorted(events, key=attrgetter("step")))
 
     def rate_at(self, step: int) -> float:
-        """The learning rate from a step on, warm-up aside."""
-        past = sorted((own for own in self.events if own.step <= step), key=lambda own: own.step)
-        return [self.rate, *(own.lr for own in past if own.lr is not None)][-1]
+        """Return the learning rate that is in force from a step on, leaving warm-up aside."""
+        learning_rate = self.rate
+        for event in sorted(self.events, key=attrgetter("step")):
+            if event.step <= step and event.lr is not None:
+                learning_rate = event.lr
+        return learning_rate
 
     def value(self, name: str) -> str:
-        """One setting's value, as it is shown."""
+        """Return one setting's value as it is shown, such as "Leaky ReLU"."""
         return label(name, getattr(self, name))
 
     def setting(self, name: str) -> str:
-        """One setting in words, such as "learning rate 0.1"."""
+        """Return one setting with its title, such as "learning rate 0.1"."""
         if name == "events":
             return self.value(name) or "no change in mid-run"
         return f"{self.offered[name].title.lower()} {self.value(name)}"
 
     def located(self) -> Self:
-        """With any data file's full path, which other processes and later days can still follow."""
+        """Give any data file its full path, which other processes and later runs can follow."""
         return self
 
     def near(self, folder: Path) -> Self:
-        """With any data file's full path, if that file is in this folder."""
+        """Point to the data file in this folder, by its full path, if the folder has it."""
         return self
 
     def without_folders(self) -> Self:
-        """For links and reports, which others see: a data file keeps only its name."""
+        """Keep only the name of any data file, for links and reports that other people see."""
         return self
 
     def to_toml(self) -> str:
         return tomli_w.dumps(self.settings())
 
     def to_text(self) -> dict[str, str]:
-        """Every setting as text, as it stands in a link or on the command line."""
+        """Return every setting as text, as it stands in a link or on the command line."""
         return {
             name: value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
             for name, value in self.settings().items()
         }
+
+    def describe_non_defaults(self, without: Collection[str]) -> list[str]:
+        """Word each setting that is not at its default, except for those in `without`."""
+        fields = type(self).model_fields
+        return [
+            self.setting(name)
+            for name in self.offered
+            if name not in without and getattr(self, name) != fields[name].default
+        ]

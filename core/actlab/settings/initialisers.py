@@ -1,101 +1,169 @@
-"""The table of initialisations. Each draws one layer's weights (units, fan-in) and biases."""
+"""The table of initialisations, which are the ways to draw a layer's starting weights."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
 
-Draw = Callable[[Generator, int, int], tuple[np.ndarray, np.ndarray]]  # random, fan-in, units
+WeightsAndBiases = tuple[np.ndarray, np.ndarray]  # (units, fan_in) and (units,)
+DrawLayer = Callable[[Generator, int, int], WeightsAndBiases]  # from random, fan_in and units
+WeightVariance = Callable[[int, int], float]  # from fan_in and units
+
+ASYMMETRIC_STD = 0.6007  # over the root of the fan-in, for the method of Lu et al. below
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Initialiser:
-    """One way to draw starting weights."""
+    """One row of `INITIALISERS`.
 
-    label: str
-    draw: Draw
-    function: str  # the same thing in torch.nn.init
-    options: dict[str, object] = field(default_factory=dict)
-    then: str = ""  # what that function leaves to be done
-    first_layer: Draw | None = None
-    unit_variance: bool = False  # afterwards, rescale each layer on a batch of data
+    It gives the method twice. The engine uses `draw`, with NumPy. Tasks, and the code that a fix
+    offers for pasting, use the nearest function in `torch.nn.init`.
+    """
+
+    label: str  # the name on pages and in charts
+    draw: DrawLayer
+    function: str  # its name in torch.nn.init
+    options: dict[str, object] = field(default_factory=dict)  # keywords for that function
+    then: str = ""  # in words, what that function leaves undone. Tasks refuse a row that has this.
+    first_layer: DrawLayer | None = None  # if the first layer is drawn in another way
+    unit_variance: bool = False  # whether each layer is then rescaled on a batch of data
 
     @property
     def pytorch(self) -> str:
-        """As a line of code, for a weight `w`."""
+        """The method as a line of code, for a weight `w`."""
         options = "".join(f", {name}={value!r}" for name, value in self.options.items())
-        return f"nn.init.{self.function}(w{options})" + f"  # then {self.then}" * bool(self.then)
+        line = f"nn.init.{self.function}(w{options})"
+        return f"{line}  # then {self.then}" if self.then else line
 
 
-def _normal(variance: Callable[[int, int], float]) -> Draw:
-    return lambda random, fan_in, units: (
-        random.normal(0, np.sqrt(variance(fan_in, units)), (units, fan_in)),
-        np.zeros(units),
-    )
-
-
-def _uniform(variance: Callable[[int, int], float]) -> Draw:
-    return lambda random, fan_in, units: (
-        random.uniform(-1, 1, (units, fan_in)) * np.sqrt(3 * variance(fan_in, units)),
-        np.zeros(units),
-    )
-
-
-def _he(fan_in: int, units: int) -> float:
+def _he_variance(fan_in: int, units: int) -> float:
     return 2 / fan_in
 
 
-def _xavier(fan_in: int, units: int) -> float:
+def _xavier_variance(fan_in: int, units: int) -> float:
     return 2 / (fan_in + units)
 
 
-def _torch_default(random: Generator, fan_in: int, units: int) -> tuple[np.ndarray, np.ndarray]:
-    both = random.uniform(-1, 1, (units, fan_in + 1)) / np.sqrt(fan_in)
-    return both[:, :-1], both[:, -1]
+def _lecun_variance(fan_in: int, units: int) -> float:
+    return 1 / fan_in
 
 
-def _orthogonal(random: Generator, fan_in: int, units: int) -> tuple[np.ndarray, np.ndarray]:
-    q, r = np.linalg.qr(random.normal(size=(max(fan_in, units), min(fan_in, units))))
-    q *= np.sign(np.diag(r))  # makes the draw uniform over rotations
-    return (q if units >= fan_in else q.T), np.zeros(units)
+def _draw_normal(
+    random: Generator, fan_in: int, units: int, *, variance: WeightVariance
+) -> WeightsAndBiases:
+    std = np.sqrt(variance(fan_in, units))
+    return random.normal(0, std, (units, fan_in)), np.zeros(units)
 
 
-def _asymmetric(random: Generator, fan_in: int, units: int) -> tuple[np.ndarray, np.ndarray]:
-    """Lu, Shin, Su and Karniadakis (2019): one positive entry per unit keeps it alive at birth."""
-    both = random.normal(0, 0.6007 / np.sqrt(fan_in), (units, fan_in + 1))
-    both[np.arange(units), random.integers(fan_in + 1, size=units)] = random.beta(2, 1, units)
-    return both[:, :-1], both[:, -1]
+def _draw_uniform(
+    random: Generator, fan_in: int, units: int, *, variance: WeightVariance
+) -> WeightsAndBiases:
+    bound = np.sqrt(3 * variance(fan_in, units))  # A draw within ±bound has variance bound² / 3.
+    return random.uniform(-1, 1, (units, fan_in)) * bound, np.zeros(units)
 
 
+def _draw_torch_default(random: Generator, fan_in: int, units: int) -> WeightsAndBiases:
+    """Draw as `nn.Linear` does, with weights and biases alike within ±1 / √fan_in."""
+    parameters = random.uniform(-1, 1, (units, fan_in + 1)) / np.sqrt(fan_in)
+    return parameters[:, :-1], parameters[:, -1]
+
+
+def _draw_orthogonal(random: Generator, fan_in: int, units: int) -> WeightsAndBiases:
+    tall_matrix = random.normal(size=(max(fan_in, units), min(fan_in, units)))
+    q, r = np.linalg.qr(tall_matrix)
+    q *= np.sign(np.diag(r))  # This makes the draw uniform over rotations.
+    weights = q if units >= fan_in else q.T
+    return weights, np.zeros(units)
+
+
+def _draw_asymmetric(random: Generator, fan_in: int, units: int) -> WeightsAndBiases:
+    """Give each unit one positive weight or bias, which keeps it alive at birth.
+
+    The method is that of Lu, Shin, Su and Karniadakis (2019).
+    """
+    parameters = random.normal(0, ASYMMETRIC_STD / np.sqrt(fan_in), (units, fan_in + 1))
+    positive_values = random.beta(2, 1, units)
+    positions = random.integers(fan_in + 1, size=units)
+    parameters[np.arange(units), positions] = positive_values
+    return parameters[:, :-1], parameters[:, -1]
+
+
+def _draw_ones(random: Generator, fan_in: int, units: int) -> WeightsAndBiases:
+    return np.ones((units, fan_in)), np.zeros(units)
+
+
+# To add an initialisation, add a row. Its key is what users type. The row needs a label, a `draw`
+# that takes its random numbers only from the generator that it is given, and the `function` of
+# torch.nn.init that does the same. The `init_scale` and `bias` settings are applied afterwards.
 INITIALISERS = {
-    "he": Initialiser("He", _normal(_he), "kaiming_normal_"),
-    "xavier": Initialiser("Xavier", _normal(_xavier), "xavier_normal_"),
+    "he": Initialiser(
+        label="He",
+        draw=partial(_draw_normal, variance=_he_variance),
+        function="kaiming_normal_",
+    ),
+    "xavier": Initialiser(
+        label="Xavier",
+        draw=partial(_draw_normal, variance=_xavier_variance),
+        function="xavier_normal_",
+    ),
     "lecun": Initialiser(
-        "LeCun", _normal(lambda fan_in, units: 1 / fan_in),
-        "kaiming_normal_", {"nonlinearity": "linear"},
+        label="LeCun",
+        draw=partial(_draw_normal, variance=_lecun_variance),
+        function="kaiming_normal_",
+        options={"nonlinearity": "linear"},
     ),
-    "he_uniform": Initialiser("He, uniform", _uniform(_he), "kaiming_uniform_"),
-    "xavier_uniform": Initialiser("Xavier, uniform", _uniform(_xavier), "xavier_uniform_"),
+    "he_uniform": Initialiser(
+        label="He, uniform",
+        draw=partial(_draw_uniform, variance=_he_variance),
+        function="kaiming_uniform_",
+    ),
+    "xavier_uniform": Initialiser(
+        label="Xavier, uniform",
+        draw=partial(_draw_uniform, variance=_xavier_variance),
+        function="xavier_uniform_",
+    ),
     "torch_default": Initialiser(
-        "PyTorch's default", _torch_default, "kaiming_uniform_", {"a": 2.236}
+        label="PyTorch's default",
+        draw=_draw_torch_default,
+        function="kaiming_uniform_",
+        options={"a": 2.236},  # √5, as in nn.Linear
     ),
-    "orthogonal": Initialiser("Orthogonal", _orthogonal, "orthogonal_"),
+    "orthogonal": Initialiser(
+        label="Orthogonal",
+        draw=_draw_orthogonal,
+        function="orthogonal_",
+    ),
     "lsuv": Initialiser(
-        "LSUV", _orthogonal, "orthogonal_",
-        then="divide by the std of the layer's output on a batch", unit_variance=True,
+        label="LSUV",
+        draw=_draw_orthogonal,
+        function="orthogonal_",
+        then="divide by the std of the layer's output on a batch",
+        unit_variance=True,
     ),
     "asymmetric": Initialiser(
-        "Asymmetric", _asymmetric, "kaiming_normal_", {"nonlinearity": "linear"},
-        then="multiply by 0.6007, and draw one entry per unit from Beta(2, 1)",
-        first_layer=_normal(_he),
+        label="Asymmetric",
+        draw=_draw_asymmetric,
+        function="kaiming_normal_",
+        options={"nonlinearity": "linear"},
+        then=f"multiply by {ASYMMETRIC_STD}, and draw one entry per unit from Beta(2, 1)",
+        first_layer=partial(_draw_normal, variance=_he_variance),
     ),
-    "normal": Initialiser("Normal, std 1", _normal(lambda *_: 1), "normal_"),
+    "normal": Initialiser(
+        label="Normal, std 1",
+        draw=partial(_draw_normal, variance=lambda fan_in, units: 1),
+        function="normal_",
+    ),
     "uniform": Initialiser(
-        "Uniform, ±1", _uniform(lambda *_: 1 / 3), "uniform_", {"a": -1, "b": 1}
+        label="Uniform, ±1",
+        draw=partial(_draw_uniform, variance=lambda fan_in, units: 1 / 3),
+        function="uniform_",
+        options={"a": -1, "b": 1},
     ),
     "constant": Initialiser(
-        "Constant",
-        lambda random, fan_in, units: (np.ones((units, fan_in)), np.zeros(units)), "ones_",
+        label="Constant",
+        draw=_draw_ones,
+        function="ones_",
     ),
-}  # fmt: skip
+}

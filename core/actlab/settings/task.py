@@ -1,4 +1,4 @@
-"""A `Task` without its code: its name, and what is changed in it. Nothing here needs torch."""
+"""A `Task` without its code: its name, and what is changed in it."""
 
 import hashlib
 from collections.abc import Collection, Mapping
@@ -8,24 +8,37 @@ from typing import Any, Self
 from actlab.errors import InputError
 from actlab.settings.base import Settings
 from actlab.settings.experiment import SETTINGS, Experiment, unknown
-from actlab.settings.fields import Event, Setting
+from actlab.settings.fields import Event, Setting, is_per_layer
 from actlab.settings.labels import NETWORKS, label
 
-STEPS = 300
-BUILT_IN_RATE = 0.003
-FOUND = ("version", "written_lr")  # in the code, so a link has no say in them
+STEPS = 300  # of a task, by default
+BUILT_IN_RATE = 0.003  # the learning rate of the built-in CNN and Transformer
+FIELDS_FROM_CODE = ("version", "written_lr")  # The task's code decides these, so links omit them.
+
+# The one setting that only a task has.
 UNFREEZE = Setting(
-    "Unfreeze", "Train every parameter, also those that are frozen or not in the optimizer.",
-    group="Network", sweep=("false", "true"), phrase=lambda _: "every layer trained",
-)  # fmt: skip
+    title="Unfreeze",
+    help="Train every parameter, also those that are frozen or not in the optimizer.",
+    group="Network",
+    sweep=("false", "true"),
+    phrase=lambda _: "every layer trained",
+)
+ALL_SETTINGS = SETTINGS | {"unfreeze": UNFREEZE}
 
 
 class TaskSettings(Settings):
-    """A change has the name and range that it has in `Experiment`. None is "as written"."""
+    """What pages and saved runs hold of a task, since they cannot hold its code.
 
-    network: str  # one of NETWORKS, the file of `actlab --task`, or the model's class
-    version: str = ""  # of that file
-    written_lr: float = BUILT_IN_RATE
+    A change has the name and the range that it has in `Experiment`. None means "as written": that
+    part of the user's code is left alone.
+    """
+
+    network: str  # a key of NETWORKS, the file given to `actlab --task`, or the model's class
+    version: str = ""  # a hash of that file
+    written_lr: float = BUILT_IN_RATE  # the learning rate in the task's own code
+
+    # To let tasks change one more setting of `Experiment`, add it here with None as its default,
+    # and give it an edit in tasks/.
     normalize: bool | None = None
     activation: str | None = None
     leak: float | None = None
@@ -49,16 +62,13 @@ class TaskSettings(Settings):
     device: str | None = None
 
     def __init__(self, /, **settings: Any) -> None:
-        for name in (name for name in settings if name not in TaskSettings.model_fields):
-            fixed = f"{name}: cannot be changed in a Task, whose code decides it"
-            raise InputError(fixed if name in SETTINGS else unknown(name))
-        if isinstance(settings.get("activation"), list | tuple):
-            raise InputError("activation: a Task takes one for all its hidden layers")
-        if str(settings.get("unfreeze")).lower() not in ("true", "false", "none"):
-            raise InputError("unfreeze: should be true or false")
+        _check_task_rules(settings)
         given = {name: value for name, value in settings.items() if value is not None}
-        checked = Experiment(**{name: value for name, value in given.items() if name in SETTINGS})
-        super().__init__(**{name: getattr(checked, name, given[name]) for name in given})
+        # An experiment checks and converts the settings that the two share.
+        shared = {name: value for name, value in given.items() if name in SETTINGS}
+        experiment = Experiment(**shared)
+        converted = {name: getattr(experiment, name) for name in shared}
+        super().__init__(**given | converted)
 
     @property
     def rate(self) -> float:
@@ -66,42 +76,56 @@ class TaskSettings(Settings):
 
     @property
     def changes(self) -> dict[str, Any]:
-        """Those that are not as written."""
-        own = ((name, getattr(self, name)) for name in CHANGES)
-        return {name: value for name, value in own if value is not None}
+        """The settings that are not as written."""
+        return {name: getattr(self, name) for name in CHANGES if getattr(self, name) is not None}
 
     def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=dict(TaskSettings(**dict(self) | changes)))
+        checked = TaskSettings(**dict(self) | changes)
+        return self.model_copy(update=dict(checked))  # A `Task` keeps its class and its code.
 
     def describe(self, without: Collection[str] = ()) -> str:
-        """Such as "CNN, learning rate 0.1"."""
-        fields = TaskSettings.model_fields
-        unusual = (n for n in self.offered if getattr(self, n) != fields[n].default)
-        parts = [self.setting(name) for name in unusual if name not in without]
-        return ", ".join([label("network", self.network), *parts])
+        """Sum up the network and its changes in one line, such as "CNN, learning rate 0.1"."""
+        return ", ".join([label("network", self.network), *self.describe_non_defaults(without)])
 
     def to_text(self) -> dict[str, str]:
-        return {name: text for name, text in super().to_text().items() if name not in FOUND}
+        texts = super().to_text()
+        return {name: text for name, text in texts.items() if name not in FIELDS_FROM_CODE}
 
 
 TaskSettings.offered = {
-    name: own
-    for name, own in (SETTINGS | {"unfreeze": UNFREEZE}).items()
-    if name in TaskSettings.model_fields
+    name: setting for name, setting in ALL_SETTINGS.items() if name in TaskSettings.model_fields
 }
+# The settings that can be "as written". The others, such as `steps`, always have a value.
 CHANGES = [name for name in TaskSettings.offered if TaskSettings.model_fields[name].default is None]
-BUILT_IN_TASKS = {name: TaskSettings(network=name) for name in NETWORKS if name != "mlp"}
 
 AnySettings = Experiment | TaskSettings
 
 
+def _check_task_rules(settings: Mapping[str, Any]) -> None:
+    """Refuse what is wrong for a task, although an experiment would accept it or not know it."""
+    for name in settings:
+        if name in TaskSettings.model_fields:
+            continue
+        if name in SETTINGS:
+            raise InputError(f"{name}: cannot be changed in a Task, whose code decides it")
+        raise InputError(unknown(name))
+    if is_per_layer(settings.get("activation")):
+        raise InputError("activation: a Task takes one for all its hidden layers")
+    if str(settings.get("unfreeze")).lower() not in ("true", "false", "none"):
+        raise InputError("unfreeze: should be true or false")
+
+
+BUILT_IN_TASKS = {name: TaskSettings(network=name) for name in NETWORKS if name != "mlp"}
+
+
 def version_of(file: Path) -> str:
+    """Hash a task's file, so that a change in its code can be noticed."""
     try:
         return hashlib.sha256(file.read_bytes()).hexdigest()[:16]
-    except OSError:  # loading it says why
+    except OSError:  # Loading the task will say what is wrong with the file.
         return ""
 
 
 def from_settings(settings: Mapping[str, Any]) -> AnySettings:
-    """The inverse of `settings()`."""
+    """Make an experiment or a task's settings from what `settings()` returned."""
     return TaskSettings(**settings) if "network" in settings else Experiment(**settings)
