@@ -1,4 +1,14 @@
-"""The one table of all that is measured. docs/measures.md defines each in full."""
+"""The one table of all that is measured. docs/measures.md defines each metric in full.
+
+To add a metric:
+
+1. Add a row to BY_LAYER, BY_HEAD or OVERALL. Its key is the column's name in the run's tables and
+   in saved runs, so it can never be renamed. The row needs a label and a sentence of meaning.
+   A share also needs `format=".0%"`, and a row of OVERALL may need `merge`.
+2. Compute it in measure/, and put it into the frame under that key. A frame refuses any key that
+   is not listed here. Wherever a frame lacks the metric, as in older runs, it reads as NaN.
+3. Define it in docs/measures.md. A test checks that.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,96 +20,116 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Metric:
-    """How one number is labelled, formatted, drawn and merged."""
+    """How one measured number is labelled, formatted, drawn and merged."""
 
-    label: str
-    meaning: str
-    format: str = ".3g"
-    decades: tuple[int, int] | None = None  # for a log scale, the least span in powers of ten
-    ends: tuple[int, int] = (0, 1)  # of its fixed colour scale; powers of ten on a log scale
-    merge: Literal["latest", "mean", "min", "max"] = "latest"  # over batches and processes
-    loggable: bool = False  # whether `run.log` may supply it
+    label: str  # its name in headings and on axes
+    meaning: str  # one sentence for the user
+    format: str = ".3g"  # a format specification for `number`
+    # A metric that has this is drawn on a log scale, which spans at least these powers of ten.
+    decades: tuple[int, int] | None = None
+    # The ends of its fixed colour scale. On a log scale they are powers of ten.
+    ends: tuple[int, int] = (0, 1)
+    # How the values of several batches or processes become one. A mean is weighted by examples.
+    merge: Literal["latest", "mean", "min", "max"] = "latest"
+    loggable: bool = False  # whether the user may supply it through `run.log`
 
     def show(self, value: float) -> str:
         return number(value, self.format)
 
 
 def number(value: float, pattern: str) -> str:
-    """As people write it: 60 and not 6e+01, 320,000 and not 319743.14, 1e-5 and not 1e-05."""
+    """Format a number as people write it: 60 for 6e+01, 320,000 for 319743.14, 1e-5 for 1e-05."""
     if not np.isfinite(value):
         return "n/a"
-    if abs(value) < 1e6 and "," not in pattern:
-        if abs(value) >= 1000 or "e+" in format(value, pattern):
-            return f"{float(f'{value:.3g}'):,.0f}"
-    elif abs(value) >= 1e6:
+    is_count = "," in pattern  # A count keeps all its digits, up to a million.
+    if abs(value) >= 1e6:
         pattern = ".2g"
-    return re.sub(r"e\+?(-?)0*", r"e\1", format(value + 0.0, pattern))
+    elif not is_count and (abs(value) >= 1000 or "e+" in format(value, pattern)):
+        three_digits = float(f"{value:.3g}")
+        return f"{three_digits:,.0f}"
+    text = format(value + 0.0, pattern)  # The addition turns -0.0 into 0.0.
+    return re.sub(r"e\+?(-?)0*", r"e\1", text)  # The exponent loses its plus and leading zeros.
 
 
-# One value for each hidden layer. They come from `measure.layer.LayerStats`, which merge exactly.
+# One value for each hidden layer. These are `run.layers`. measure/frame.py computes them from
+# `LayerStats`, which merge exactly, so `merge` plays no part here.
 BY_LAYER = {
-    "sparsity": Metric("Sparsity", "Share of outputs that are zero.", ".0%"),
-    "dead": Metric("Dead", "Share of units whose output is zero on every row.", ".0%"),
-    "stuck": Metric("Dead or stuck", "Share of units that are dead or stuck.", ".0%"),
-    "saturated": Metric("Saturated", "Share of outputs on a levelled-off tail.", ".0%"),
-    "dormant": Metric("Dormant", "Share of units far less active than their layer.", ".0%"),
-    "act_mean": Metric("Mean output", "Mean of the outputs.", ".2f"),
+    "sparsity": Metric("Sparsity", "Share of outputs that are zero.", format=".0%"),
+    "dead": Metric("Dead", "Share of units whose output is zero on every row.", format=".0%"),
+    "stuck": Metric("Dead or stuck", "Share of units that are dead or stuck.", format=".0%"),
+    "saturated": Metric("Saturated", "Share of outputs on a levelled-off tail.", format=".0%"),
+    "dormant": Metric("Dormant", "Share of units far less active than their layer.", format=".0%"),
+    "act_mean": Metric("Mean output", "Mean of the outputs.", format=".2f"),
     "act_std": Metric("Output std", "Standard deviation of the outputs."),
     "act_max": Metric("Largest output", "The largest output."),
-    "grad_norm": Metric("Weight gradient", "L2 norm of the weights' gradient.", ".2g"),
-    "pre_grad_rms": Metric("Gradient", "Its typical size at each layer.", ".2g", (-3, 0), (-8, 2)),
+    "grad_norm": Metric("Weight gradient", "L2 norm of the weights' gradient.", format=".2g"),
+    "pre_grad_rms": Metric(
+        "Gradient", "Its typical size at each layer.", format=".2g", decades=(-3, 0), ends=(-8, 2)
+    ),
     "weight_norm": Metric("Weight norm", "L2 norm of the weights."),
     "update_ratio": Metric(
         "Update ratio",
         "Each step over the weights' size. Near 0.001 is usual.",
-        ".2g",
-        (-4, -2),
-        (-6, 0),
+        format=".2g",
+        decades=(-4, -2),
+        ends=(-6, 0),
     ),
     "rank": Metric("Rank", "Effective rank of the outputs."),
-    "unit_grad_rms": Metric("Unit gradient", "The gradient, summed over positions.", ".2g"),
-    "overflow": Metric("Overflow", "1 if finite inputs gave outputs that are not.", ".0f"),
-    "rows": Metric("Rows", "How many examples the frame rests on.", ",.0f"),
-    "flat": Metric("Flat", "Share of outputs in a flat region.", ".0%"),
-    "off": Metric("Off", "Share of units on a rectifier's off side on every row.", ".0%"),
-    "always_on": Metric("Always on", "Share of units that are flat on no row.", ".0%"),
-    "duplicates": Metric("Duplicates", "Share of units that copy another.", ".0%"),
-    "signal": Metric("Signal", "How much outputs vary from row to row.", ".3g", (-1, 1), (-6, 4)),
+    "unit_grad_rms": Metric("Unit gradient", "The gradient, summed over positions.", format=".2g"),
+    "overflow": Metric("Overflow", "1 if finite inputs gave outputs that are not.", format=".0f"),
+    "rows": Metric("Rows", "How many examples the frame rests on.", format=",.0f"),
+    "flat": Metric("Flat", "Share of outputs in a flat region.", format=".0%"),
+    "off": Metric("Off", "Share of units on a rectifier's off side on every row.", format=".0%"),
+    "always_on": Metric("Always on", "Share of units that are flat on no row.", format=".0%"),
+    "duplicates": Metric("Duplicates", "Share of units that copy another.", format=".0%"),
+    "signal": Metric(
+        "Signal",
+        "How much outputs vary from row to row.",
+        format=".3g",
+        decades=(-1, 1),
+        ends=(-6, 4),
+    ),
     "pre_mean": Metric("Mean pre-activation", "Mean of the pre-activations."),
 }
-# One value for each attention head.
+
+# One value for each attention head, computed in measure/heads.py. These are `run.attention`.
 BY_HEAD = {
     "entropy": Metric("Entropy", "Of a query's attention over its keys, in nats."),
     "relative_entropy": Metric(
-        "Relative entropy", "1 if all keys count alike, 0 if one does.", ".2f"
+        "Relative entropy", "1 if all keys count alike, 0 if one does.", format=".2f"
     ),
     "max_logit": Metric("Largest logit", "The largest score that goes into the softmax."),
 }
-# These are taken of the output layer too, as `output_NAME`.
+
+# These metrics of BY_LAYER are taken of the output layer too, and stand in OVERALL as output_NAME.
 OF_OUTPUT_LAYER = ("pre_grad_rms", "unit_grad_rms", "grad_norm", "weight_norm", "update_ratio")
 
-# One value for the whole network.
+# One value for the whole network, mostly computed in measure/task.py. These are `run.history`.
 OVERALL = {
     "loss": Metric("Loss", "Training loss.", decades=(-1, 0), merge="mean", loggable=True),
-    "score": Metric("Training score", "Accuracy or R² on training rows.", ".3f", merge="mean"),
+    "score": Metric(
+        "Training score", "Accuracy or R² on training rows.", format=".3f", merge="mean"
+    ),
     "val_loss": Metric("Held-out loss", "Loss on held-out rows.", loggable=True),
-    "val_score": Metric("Score", "Accuracy or R² on held-out rows.", ".3f", loggable=True),
+    "val_score": Metric("Score", "Accuracy or R² on held-out rows.", format=".3f", loggable=True),
     "lr": Metric("Learning rate", "The rate in force."),
     "constant_loss": Metric("Constant loss", "Loss of the best constant guess.", loggable=True),
-    "constant_score": Metric("Constant score", "Score of the best constant guess.", ".3f"),
+    "constant_score": Metric("Constant score", "Score of the best constant guess.", format=".3f"),
     "linear_loss": Metric("Linear loss", "Loss of a ridge fit to the inputs."),
     "neighbour_loss": Metric("Neighbour loss", "Loss of a guess from the nearest rows."),
-    "fit_score": Metric("Fit's score", "Score of the better simple fit.", ".3f"),
+    "fit_score": Metric("Fit's score", "Score of the better simple fit.", format=".3f"),
     "fit_reduced": Metric("Reduced", "1 if the simple fits saw pooled or projected inputs."),
-    "val_constant_score": Metric("Guess's score", "The best constant's, on held-out rows.", ".3f"),
-    "val_fit_score": Metric("Fit's held-out score", "Of the better simple fit.", ".3f"),
-    "val_rows": Metric("Held-out rows", "How many the held-out figures rest on.", ",.0f"),
+    "val_constant_score": Metric(
+        "Guess's score", "The best constant's, on held-out rows.", format=".3f"
+    ),
+    "val_fit_score": Metric("Fit's held-out score", "Of the better simple fit.", format=".3f"),
+    "val_rows": Metric("Held-out rows", "How many the held-out figures rest on.", format=",.0f"),
     "loss_share": Metric("Loss share", "Its share of all that was backpropagated.", merge="mean"),
     "loss_change": Metric("Loss change", "The first batch's loss at the end, over at the start."),
     "dropout": Metric("Dropout", "The highest rate of dropout in training.", merge="max"),
     "batch_statistics": Metric("Batch statistics", "1 if batch norm used them.", merge="max"),
     "weight_decay": Metric("Weight decay", "The optimizer's highest weight decay."),
-    "one_class_batches": Metric("One-class batches", "Their share, beyond chance.", ".0%"),
+    "one_class_batches": Metric("One-class batches", "Their share, beyond chance.", format=".0%"),
     "input_signal": Metric("Input signal", "The most that an input differs from the first row's."),
     "input_rms": Metric("Input size", "Root mean square of all inputs."),
     "input_max": Metric("Largest input", "Root mean square of the largest input column."),
@@ -122,20 +152,25 @@ OVERALL = {
         for name in OF_OUTPUT_LAYER
     },
 }
-# Worked out from a frame, for tables that have one row a run.
+
+# These are not stored. They are worked out from a frame, for tables that have one row for each run.
 DERIVED = {
     "gradient": replace(BY_LAYER["pre_grad_rms"], meaning="Its typical size at the first layer."),
-    "gradient_ratio": Metric("First-layer gradient ÷ last", "How much of it gets back.", ".2g"),
+    "gradient_ratio": Metric(
+        "First-layer gradient ÷ last", "How much of it gets back.", format=".2g"
+    ),
 }
+
 METRICS = BY_LAYER | BY_HEAD | OVERALL | DERIVED
 
 
 def check(names: Iterable[str], table: Mapping[str, Metric]) -> None:
-    """A mistyped name would read as a missing value, and silently turn a rule off."""
-    if unknown := [name for name in names if name not in table]:
+    """Refuse names that a table lacks. A typo would read as missing, and turn a rule off unseen."""
+    unknown = [name for name in names if name not in table]
+    if unknown:
         raise KeyError(f"not in the table of metrics: {', '.join(unknown)}")
 
 
-def column(logged: str) -> str:
-    """Where a user's own value goes in `run.history`, clear of what is measured."""
-    return f"logged_{logged}" if logged in OVERALL or logged == "step" else logged
+def logged_column(name: str) -> str:
+    """Name the column of `run.history` for a user's own value, clear of what is measured."""
+    return f"logged_{name}" if name in OVERALL or name == "step" else name

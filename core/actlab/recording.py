@@ -1,169 +1,212 @@
-"""Frames and their tables: what diagnosis, charts and exports read. Nothing here needs torch."""
+"""A run's frames and their tables, which are all that the diagnosis, charts and exports read.
 
+`Setup` and the records inside it are saved as JSON under the names of their fields. A field with
+another name on disk says so with `_saved_as`. A new field needs a default, for older runs.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from actlab import metrics
 
 if TYPE_CHECKING:
     import pandas as pd
 
-TOP_K, THRESHOLDED = "top-k", "thresholded"  # codes; "threshold" is an activation of PyTorch
-UNIT_STATES = ("missing", "dead", "stuck", "dormant", "active")  # each has the first that applies
-REACH = 6.0  # curves and histograms of pre-activations span ±REACH; the end bins hold the rest
-BINS = 48
-CURVE_X = np.linspace(-REACH, REACH, 2 * BINS + 1)
+# What `Layer.activation` holds for sparse codes, in which only some units are kept.
+TOP_K = "top-k"
+THRESHOLDED = "thresholded"  # not "threshold", which is one of PyTorch's activations
 
-# Under any but the first, the loss cannot say whether the network has learnt.
+# A unit has the first of these states that applies. Saved runs hold the index, so the order stays.
+UNIT_STATES = ("missing", "dead", "stuck", "dormant", "active")
+
+REACH = 6.0  # Curves and histograms of pre-activations span ±REACH. The end bins hold the rest.
+BINS = 48  # of a histogram of pre-activations
+CURVE_X = np.linspace(-REACH, REACH, 2 * BINS + 1)  # the edges and the middles of those bins
+STEPWISE_LEVEL_SHARE = 0.6  # A stepwise curve is level between more than this share of its points.
+
+# Under any objective but the first, the loss cannot say whether the network has learnt.
 Objective = Literal["supervised", "adversarial", "reinforcement", "contrastive"]
 Status = Literal["running", "finished", "diverged", "stopped"]
 
 
-class _Record(BaseModel):
-    """Frozen, and written as JSON with infinities kept."""
+class SavedRecord(BaseModel):
+    """A frozen record that is written into a saved run as JSON, with its infinities kept."""
 
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, ser_json_inf_nan="constants", defer_build=True, populate_by_name=True
+    )
 
 
-class Segment(_Record):
+def _saved_as(key: str, default: Any = ...) -> Any:
+    """Declare a field whose key on disk is fixed, whatever the field is called in the code."""
+    return Field(default, validation_alias=key, serialization_alias=key)
+
+
+class Segment(SavedRecord):
     """A stretch of an activation's input, from the previous segment's end to `end`."""
 
     end: float
-    closed: bool  # whether `end` itself belongs to it
-    zero: bool
-    flat: bool
-    saturated: bool
-    off: bool  # a rectifier's negative flat side
+    closed: bool  # whether `end` itself belongs to this segment
+    zero: bool  # whether the output is exactly zero here
+    flat: bool  # whether hardly any gradient passes here
+    saturated: bool  # whether this is a tail that has levelled off, as those of tanh do
+    off: bool  # whether this is the flat negative side of a rectifier
 
 
-class Curve(_Record):
-    """The shape of an activation, derived from the function itself."""
+class Curve(SavedRecord):
+    """The shape of an activation, which `measure.curve` derives from the function itself."""
 
-    segments: tuple[Segment, ...]
+    segments: tuple[Segment, ...]  # from left to right; the last ends at infinity
     values: tuple[float, ...]  # at CURVE_X
-    slopes: tuple[float, ...]
-    steepest: float
-    low: float  # the range of its outputs; may be infinite
-    high: float
+    slopes: tuple[float, ...]  # at CURVE_X
+    steepest: float  # the largest size of its slope
+    low: float  # the least output, which may be infinite
+    high: float  # the largest output, likewise
     linear: bool
 
     @property
     def rectifier(self) -> bool:
+        """Whether it is off for very negative inputs, as ReLU and GELU are."""
         return self.segments[0].off
 
     @property
     def stepwise(self) -> bool:
-        """Whether it is level everywhere. A module that detaches has no slope either."""
-        return self.steepest == 0 and bool((np.diff(self.values) == 0).mean() > 0.6)
+        """Whether it is level between jumps. No slope is not enough: a module may just detach."""
+        if self.steepest != 0:
+            return False
+        level_share = (np.diff(self.values) == 0).mean()
+        return bool(level_share > STEPWISE_LEVEL_SHARE)
 
     @property
     def flat_spans(self) -> list[tuple[float, float]]:
-        """Where it is flat, within ±REACH."""
-        ends = np.clip([-REACH, *(segment.end for segment in self.segments)], -REACH, REACH)
-        return [(ends[i], ends[i + 1]) for i, segment in enumerate(self.segments) if segment.flat]
+        """The start and the end of each flat segment, clipped to ±REACH."""
+        edges = np.clip([-REACH, *(segment.end for segment in self.segments)], -REACH, REACH)
+        return [
+            (edges[index], edges[index + 1])
+            for index, segment in enumerate(self.segments)
+            if segment.flat
+        ]
 
     @property
     def span(self) -> tuple[float, float]:
-        """The range that a histogram of outputs covers."""
-        low = min(self.values)
-        return low, max(*self.values, low + 1e-3)
+        """The range that a histogram of outputs covers. It has some width even for a constant."""
+        lowest = min(self.values)
+        return lowest, max(*self.values, lowest + 1e-3)
 
 
-class Wiring(_Record):
-    """Which of a model's parameters belong to a layer's units."""
+class Wiring(SavedRecord):
+    """Which of a model's parameters belong to a layer's units, by their names in the model."""
 
-    fed_by: tuple[str, ...] = ()  # weights; of a gated product, the gate's and then the other's
-    first_rows: tuple[int, ...] = ()  # of each, where several layers share one matrix
+    # The weights that make the pre-activations. A gated product has the gate's, then the other's.
+    fed_by: tuple[str, ...] = ()
+    # Where several layers share one matrix, the row at which this layer starts in each of those.
+    first_rows: tuple[int, ...] = ()
     norm: str = ""  # the gain of a norm between those weights and the activation
-    read_by: tuple[str, ...] = ()
-    tangled: str = ""  # why a unit cannot be matched to rows and columns of those, if it cannot
+    read_by: tuple[str, ...] = ()  # the weights that take the layer's output as their input
+    # Why a unit cannot be matched to rows and columns of those weights, and so cannot be revived.
+    tangled: str = _saved_as("tangled", default="")
 
 
-class Layer(_Record):
-    """A hidden layer: numbered from 1 by the engine, named by module path when watched."""
+class Layer(SavedRecord):
+    """A hidden layer. The engine numbers them from 1; a user's are named by module path."""
 
     name: int | str
     activation: str
     units: int
     curve: Curve
     residual: bool = False  # whether a skip connection goes round it
-    ends: tuple[
-        int, ...
-    ] = ()  # the last layers of the paths through it; by default the last of all
+    # The positions in `Setup.layers` of the last layers on the paths through this one. If it is
+    # empty, that is taken to be the last layer of all.
+    ends: tuple[int, ...] = ()
     gate: bool = False  # whether it scales another signal, as in an LSTM
     wiring: Wiring = Wiring()
 
     @property
     def is_code(self) -> bool:
-        """Whether only some units are kept in each row. Of those, only the outputs are known."""
+        """Whether only some units are kept for each example. Only its outputs are then known."""
         return self.activation in (TOP_K, THRESHOLDED)
 
 
-class Attention(_Record):
+class Attention(SavedRecord):
     """An attention layer, named by module path."""
 
     name: str
     heads: int
 
 
-class Observation(_Record):
+class Observation(SavedRecord):
     """Something amiss that was seen directly in a watched loop."""
 
-    what: str  # a key of `diagnose.direct.SEEN`
+    what: str = _saved_as("what")  # a key of `diagnose.direct.SEEN`
     step: int
     names: tuple[str, ...] = ()  # of the layers or operations concerned
 
 
-class Mark(_Record):
-    """Something done to the network in mid-run."""
+class Mark(SavedRecord):
+    """Something that was done to the network in mid-run, such as a change of learning rate."""
 
     step: int
     label: str
 
 
-class Plot(_Record):
-    """Training rows to draw under the fit, for data with one or two inputs."""
+class Plot(SavedRecord):
+    """The training examples to draw under the network's fit, for data with one or two inputs."""
 
     x: tuple[tuple[float, ...], ...]
     y: tuple[float, ...]
-    low: tuple[float, ...]  # the corners of the grid on which the network is drawn
+    # The opposite corners of the grid on which the network is drawn.
+    low: tuple[float, ...]
     high: tuple[float, ...]
 
 
-class Setup(_Record):
-    """What stays the same from frame to frame."""
+class Setup(SavedRecord):
+    """What the frames of a run have in common, such as which layers they describe."""
 
     layers: tuple[Layer, ...] = ()
     attention: tuple[Attention, ...] = ()
     steps: int | None = None  # how many are planned, if that is known
     loss: str = ""  # "cross_entropy", "mse", or the name of another loss
     classes: tuple[str, ...] = ()
-    target: str = ""  # the column of a user's file that it predicts
+    target: str = ""  # the column of a user's file that is predicted
     marks: tuple[Mark, ...] = ()
-    unobserved: tuple[str, ...] = ()  # what could not be seen, a sentence each
+    unobserved: tuple[str, ...] = ()  # what could not be seen, in a sentence each
     plot: Plot | None = None
     optimizer: str = ""  # its name, in lower case
     watched: bool = False
-    inspected: bool = False  # whether it was only measured, and not trained
+    inspected: bool = False  # whether the model was only measured, and not trained
     pretrained: bool = False  # whether the weights had been trained before the first frame
     objective: Objective = "supervised"
     observations: tuple[Observation, ...] = ()
 
+    @property
+    def unit_count(self) -> int:
+        """The number of units in all the hidden layers together."""
+        return sum(layer.units for layer in self.layers)
+
+    @property
+    def head_count(self) -> int:
+        """The number of heads in all the attention layers together."""
+        return sum(layer.heads for layer in self.attention)
+
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """One measurement of the network, after `step` updates. A missing number is NaN."""
+    """One measurement of the network, after `step` updates. A missing number is NaN or absent."""
 
     step: int
-    overall: dict[str, float]  # of metrics.OVERALL
-    layers: dict[str, np.ndarray]  # of metrics.BY_LAYER, each (layers,)
-    units: dict[str, np.ndarray]  # firing_rate, and state as an index into UNIT_STATES; by layer
-    pictures: dict[str, np.ndarray] = field(default_factory=dict)  # not in every frame
-    logged: dict[str, float] = field(default_factory=dict)  # the user's own; no rule reads them
-    heads: dict[str, np.ndarray] = field(default_factory=dict)  # of metrics.BY_HEAD, end to end
+    overall: dict[str, float]  # metrics of `metrics.OVERALL`
+    layers: dict[str, np.ndarray]  # metrics of `metrics.BY_LAYER`, each (layers,)
+    # Each is (all units,), with the layers end to end: "firing_rate", "state" as an index into
+    # UNIT_STATES and, in some runs, "rows_since_fired".
+    units: dict[str, np.ndarray]
+    pictures: dict[str, np.ndarray] = field(default_factory=dict)  # Not every frame has these.
+    logged: dict[str, float] = field(default_factory=dict)  # the user's values; no rule reads them
+    # Metrics of `metrics.BY_HEAD`, each (all heads,), with the attention layers end to end.
+    heads: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         metrics.check(self.overall, metrics.OVERALL)
@@ -171,14 +214,17 @@ class Frame:
         metrics.check(self.heads, metrics.BY_HEAD)
 
     def value(self, name: str) -> float:
-        """One overall metric."""
+        """Return one overall metric, or NaN if this frame lacks it."""
         metrics.check([name], metrics.OVERALL)
         return self.overall.get(name, np.nan)
 
 
 @dataclass(eq=False)
 class Recording:
-    """A run's frames so far, with what they have in common."""
+    """A run's frames so far, in the order of their steps, with what they have in common.
+
+    The methods that follow a metric over time give NaN for each frame that lacks it.
+    """
 
     setup: Setup = field(default_factory=Setup)
     frames: list[Frame] = field(default_factory=list)
@@ -186,14 +232,17 @@ class Recording:
 
     @property
     def steps(self) -> np.ndarray:
+        """The step of each frame."""
         return np.array([frame.step for frame in self.frames], dtype=np.int64)
 
     @property
     def names(self) -> list[int | str]:
+        """The name of each hidden layer."""
         return [layer.name for layer in self.setup.layers]
 
     @property
     def sizes(self) -> np.ndarray:
+        """The number of units in each hidden layer."""
         return np.array([layer.units for layer in self.setup.layers], dtype=np.int64)
 
     @property
@@ -201,106 +250,133 @@ class Recording:
         return "accuracy" if self.setup.classes else "R²"
 
     def overall(self, name: str) -> np.ndarray:
-        """One number over time: (frames,)."""
+        """Return one overall metric over time, as (frames,)."""
         metrics.check([name], metrics.OVERALL)
         return np.array([frame.overall.get(name, np.nan) for frame in self.frames], dtype=float)
 
     def by_layer(self, name: str) -> np.ndarray:
-        """One measure over time: (frames, layers)."""
+        """Return one metric of the layers over time, as (frames, layers)."""
         metrics.check([name], metrics.BY_LAYER)
         missing = np.full(len(self.setup.layers), np.nan)
-        rows = [frame.layers.get(name, missing) for frame in self.frames]
-        return np.array(rows).reshape(len(rows), len(missing))
-
-    def first_layer(self, name: str) -> np.ndarray:
-        """One measure of the first layer over time; missing if no layer was observed."""
-        return self.by_layer(name)[:, 0] if self.setup.layers else np.full(len(self.frames), np.nan)
-
-    def share(self, name: str) -> np.ndarray:
-        """A share over all the units of the network, over time: (frames,)."""
-        return self.by_layer(name) @ self.sizes / (self.sizes.sum() or np.nan)
+        return _stack((frame.layers for frame in self.frames), name, missing)
 
     def by_unit(self, name: str) -> np.ndarray:
-        """`firing_rate`, `state` or `rows_since_fired` over time: (frames, all units)."""
-        missing = np.full(self.sizes.sum(), np.nan, np.float32)
-        rows = [frame.units.get(name, missing) for frame in self.frames]
-        return np.array(rows).reshape(len(rows), self.sizes.sum())
+        """Return one entry of `Frame.units` over time, as (frames, all units)."""
+        missing = np.full(self.setup.unit_count, np.nan, np.float32)
+        return _stack((frame.units for frame in self.frames), name, missing)
 
     def by_head(self, name: str) -> np.ndarray:
-        """One measure over time: (frames, all attention heads)."""
-        missing = np.full(sum(own.heads for own in self.setup.attention), np.nan)
-        rows = [frame.heads.get(name, missing) for frame in self.frames]
-        return np.array(rows).reshape(len(rows), len(missing))
+        """Return one metric of the attention heads over time, as (frames, all heads)."""
+        missing = np.full(self.setup.head_count, np.nan)
+        return _stack((frame.heads for frame in self.frames), name, missing)
+
+    def first_layer(self, name: str) -> np.ndarray:
+        """Return one metric of the first layer over time. It is NaN if no layer was observed."""
+        if not self.setup.layers:
+            return np.full(len(self.frames), np.nan)
+        return self.by_layer(name)[:, 0]
+
+    def share(self, name: str) -> np.ndarray:
+        """Return a share such as "dead" among all the network's units over time, as (frames,)."""
+        sizes = self.sizes
+        unit_count = sizes.sum() or np.nan  # With no units there is no share.
+        return self.by_layer(name) @ sizes / unit_count
 
     def unit_range(self, index: int) -> slice:
-        """Where the layer at this position lies among a frame's units."""
+        """Return where the layer at this position lies among a frame's units."""
         start = int(self.sizes[:index].sum())
         return slice(start, start + self.setup.layers[index].units)
 
     def at(self, step: int | None) -> Frame:
-        """The latest frame by a step, or the last of all."""
-        later = len(self.frames) if step is None else int((self.steps <= step).sum())
-        return self.frames[max(later - 1, 0)]
+        """Return the latest frame up to a step, or the first if all are later. None is the end."""
+        if step is None:
+            return self.frames[-1]
+        frames_so_far = int((self.steps <= step).sum())
+        return self.frames[max(frames_so_far - 1, 0)]
 
     def last_finite(self, name: str) -> Frame:
-        """The last frame in which any layer has this measure. Divergence leaves the last empty."""
-        known = (f for f in reversed(self.frames) if np.isfinite(f.layers.get(name, np.nan)).any())
-        return next(known, self.frames[-1])
+        """Return the last frame in which any layer has this metric, or else the last of all.
+
+        The last frame of a run that diverged may hold nothing but NaN.
+        """
+        for frame in reversed(self.frames):
+            if np.isfinite(frame.layers.get(name, np.nan)).any():
+                return frame
+        return self.frames[-1]
 
     def until(self, index: int) -> Self:
-        """The recording as it stood at one frame."""
+        """Return the recording as it stood when the frame at this position was its last."""
         if index >= len(self.frames) - 1:
             return self
-        return type(self)(self.setup, self.frames[: index + 1], "running")
+        return type(self)(setup=self.setup, frames=self.frames[: index + 1], status="running")
 
     def history_table(self) -> "pd.DataFrame":
+        """Make `run.history`, with a row for each frame."""
         import pandas as pd
 
-        first = ["loss", "val_loss", "val_score"]
-        others = sorted({name for frame in self.frames for name in frame.overall} - {*first})
-        columns = {"step": self.steps, **{name: self.overall(name) for name in first + others}}
-        for name in sorted({name for frame in self.frames for name in frame.logged}):
+        leading = ["loss", "val_loss", "val_score"]
+        measured = {name for frame in self.frames for name in frame.overall}
+        logged = {name for frame in self.frames for name in frame.logged}
+        columns = {"step": self.steps}
+        for name in leading + sorted(measured.difference(leading)):
+            columns[name] = self.overall(name)
+        for name in sorted(logged):
             values = [frame.logged.get(name, np.nan) for frame in self.frames]
-            columns[metrics.column(name)] = np.array(values)
+            columns[metrics.logged_column(name)] = np.array(values)
         return pd.DataFrame(columns)
 
     def layer_table(self) -> "pd.DataFrame":
-        measures = {name: self.by_layer(name).ravel() for name in metrics.BY_LAYER}
-        measures["rows"] = np.nan_to_num(measures["rows"]).astype(np.int64)
-        return self._table(np.ones_like(self.sizes), measures)
+        """Make `run.layers`, with a row for each frame and layer."""
+        columns = {name: self.by_layer(name).ravel() for name in metrics.BY_LAYER}
+        columns["rows"] = np.nan_to_num(columns["rows"]).astype(np.int64)
+        return self._long_table(self.names, np.ones_like(self.sizes), columns)
 
     def unit_table(self) -> "pd.DataFrame":
+        """Make `run.units`, with a row for each frame and unit."""
         import pandas as pd
 
-        numbers = [unit for size in self.sizes for unit in range(size)]
+        state_indices = self.by_unit("state").ravel().astype(np.intp)
         columns = {
-            "unit": np.tile(np.array(numbers, dtype=np.int64), len(self.frames)),
+            "unit": self._numbers_within_layers(self.sizes),
             "firing_rate": self.by_unit("firing_rate").ravel(),
-            "state": pd.Index(UNIT_STATES).take(self.by_unit("state").ravel().astype(np.intp)),
+            "state": pd.Index(UNIT_STATES).take(state_indices),
         }
         if any("rows_since_fired" in frame.units for frame in self.frames):
             columns["rows_since_fired"] = self.by_unit("rows_since_fired").ravel()
-        return self._table(self.sizes, columns)
+        return self._long_table(self.names, self.sizes, columns)
 
     def head_table(self) -> "pd.DataFrame":
-        sizes = np.array([own.heads for own in self.setup.attention], dtype=np.int64)
-        numbers = np.array([head for size in sizes for head in range(size)], dtype=np.int64)
-        columns = {"head": np.tile(numbers, len(self.frames))}
-        columns |= {name: self.by_head(name).ravel() for name in metrics.BY_HEAD}
-        return self._table(sizes, columns, [own.name for own in self.setup.attention])
+        """Make `run.attention`, with a row for each frame and attention head."""
+        names = [layer.name for layer in self.setup.attention]
+        head_counts = np.array([layer.heads for layer in self.setup.attention], dtype=np.int64)
+        columns = {"head": self._numbers_within_layers(head_counts)}
+        for name in metrics.BY_HEAD:
+            columns[name] = self.by_head(name).ravel()
+        return self._long_table(names, head_counts, columns)
 
-    def _table(
-        self, rows_per_layer: np.ndarray, columns: dict[str, np.ndarray], names: list | None = None
+    def _numbers_within_layers(self, counts: np.ndarray) -> np.ndarray:
+        """Number the units or heads from 0 within each layer, and repeat that for every frame."""
+        numbers = [number for count in counts for number in range(count)]
+        return np.tile(np.array(numbers, dtype=np.int64), len(self.frames))
+
+    def _long_table(
+        self,
+        layer_names: Sequence[int | str],
+        rows_per_layer: np.ndarray,
+        columns: dict[str, np.ndarray],
     ) -> "pd.DataFrame":
+        """Put the step and the layer in front of columns that run by frame, and then by layer."""
         import pandas as pd
 
-        layers = np.repeat(np.arange(len(rows_per_layer)), rows_per_layer)
-        return pd.DataFrame(
-            {
-                "step": np.repeat(self.steps, len(layers)),
-                "layer": pd.Index(self.names if names is None else names).take(
-                    np.tile(layers, len(self.frames))
-                ),
-                **columns,
-            }
-        )
+        layer_of_row = np.repeat(np.arange(len(layer_names)), rows_per_layer)  # within one frame
+        steps = np.repeat(self.steps, len(layer_of_row))
+        layers = pd.Index(layer_names).take(np.tile(layer_of_row, len(self.frames)))
+        return pd.DataFrame({"step": steps, "layer": layers, **columns})
+
+
+def _stack(
+    arrays_by_frame: Iterable[dict[str, np.ndarray]], name: str, missing: np.ndarray
+) -> np.ndarray:
+    """Stack one array of each frame. The result has two axes even if there are no frames."""
+    rows = [arrays.get(name, missing) for arrays in arrays_by_frame]
+    return np.array(rows).reshape(len(rows), len(missing))

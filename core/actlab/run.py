@@ -1,4 +1,7 @@
-"""The `Run` that users hold: what is kept of a run, together with its exports."""
+"""The `Run` that users hold: what is kept of a run, together with its exports.
+
+The exports themselves read a `RunRecord`, so they cannot be methods of that class.
+"""
 
 from pathlib import Path
 from typing import IO
@@ -12,11 +15,12 @@ class Run(RunRecord):
 
     def export(self, path: str | Path) -> Path:
         """Write a .html report, a .csv of the layer table, .json, or a .zip of everything."""
-        datasets = self.experiment.files if self.experiment else []
-        return export.write(path, export.FORMATS, self, datasets)
+        # An export must never overwrite the data that the run was trained on.
+        data_files = self.experiment.files if self.experiment else []
+        return export.write(path, export.FORMATS, self, data_files)
 
     def _repr_html_(self) -> str:
-        from actlab.report import html  # the charts take half a second to import
+        from actlab.report import html  # The charts take half a second to import.
 
         return html.embedded(html.page(self))
 

@@ -91,9 +91,9 @@ def test_a_late_word_in_a_long_column_is_found(table):
 
 
 def test_a_scale_with_words_is_a_category_and_says_so(table):
-    seen = preview(table(rooms=["1", "2", "3+"]))
-    assert seen.inputs == 3
-    assert any("'rooms' is read as text" in note and "'3+'" in note for note in seen.notes)
+    summary = preview(table(rooms=["1", "2", "3+"]))
+    assert summary.inputs == 3
+    assert any("'rooms' is read as text" in note and "'3+'" in note for note in summary.notes)
 
 
 def test_amounts_in_different_units_are_text_and_say_so(table):
@@ -190,9 +190,14 @@ def test_no_usable_input(table):
 
 def test_the_preview_matches_what_is_loaded(table):
     path = table(Kind=["b", "a", "a", "?"], x=["NA", 1.5], y=["u", "v", "", "w", "w"])
-    seen, data = preview(path, "kind"), load(path, "kind")
-    assert (seen.rows, seen.target, seen.task, seen.classes) == (15, "Kind", "classes", ("a", "b"))
-    assert (len(data.x_train), len(data.x_val), data.inputs, seen.inputs) == (12, 3, 4, 4)
-    assert seen.columns["missing"].tolist() == [5, 10, 4]
-    assert seen.head.iloc[1].tolist() == ["a", 1.5, "v"]
-    assert "Rows without a target are left out: 5 of 20." in seen.notes
+    summary, data = preview(path, "kind"), load(path, "kind")
+    assert (summary.rows, summary.target, summary.task, summary.classes) == (
+        15,
+        "Kind",
+        "classes",
+        ("a", "b"),
+    )
+    assert (len(data.x_train), len(data.x_val), data.inputs, summary.inputs) == (12, 3, 4, 4)
+    assert summary.columns["missing"].tolist() == [5, 10, 4]
+    assert summary.head.iloc[1].tolist() == ["a", 1.5, "v"]
+    assert "Rows without a target are left out: 5 of 20." in summary.notes

@@ -59,12 +59,12 @@ def test_written_numbers_come_back(save, x, separator, mark, header, quoting):
 def test_any_text_is_read_or_refused_in_words(table, choices, rows, separator):
     path = table(rows, separator, **{f"x{index}": cells for index, cells in enumerate(choices)})
     try:
-        data, seen = load(path), preview(path)
+        data, summary = load(path), preview(path)
     except InputError as error:
         assert "damaged" not in str(error)  # the words for a fault in a library's reader
     else:
         assert np.isfinite(data.x_train).all() and np.isfinite(data.x_val).all()
-        assert (seen.rows, seen.inputs) == (len(data.x_train) + len(data.x_val), data.inputs)
+        assert (summary.rows, summary.inputs) == (len(data.x_train) + len(data.x_val), data.inputs)
 
 
 @seeded

@@ -178,8 +178,8 @@ def test_unlabelled_totals_do_not_become_a_target(save):
 def test_a_wide_table_with_numbered_columns(save):
     rows = np.random.default_rng(0).integers(0, 9, (12, 300))
     lines = [range(300), *rows]
-    seen = preview(save("\n".join(",".join(map(str, line)) for line in lines)))
-    assert (seen.rows, seen.inputs, seen.target) == (12, 299, "299")
+    summary = preview(save("\n".join(",".join(map(str, line)) for line in lines)))
+    assert (summary.rows, summary.inputs, summary.target) == (12, 299, "299")
 
 
 def test_numbers_that_are_called_categories_keep_their_spelling(save):

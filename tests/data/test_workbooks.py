@@ -73,9 +73,9 @@ def test_a_sheet_keeps_its_types_and_names_the_sheets_left(tmp_path):
         ["day", "size", "typed", "ok"],
         *([date(2024, 1, n + 1), 1.234, "0,5", n > 5] for n in range(12)),
     ]
-    seen = preview(workbook(tmp_path / "book.xlsx", First=rows, Second=ROWS))
-    assert seen.head.iloc[0].tolist() == [pd.Timestamp("2024-01-01"), 1.234, 0.5, "False"]
-    assert "not 'Second'" in seen.notes[0]
+    summary = preview(workbook(tmp_path / "book.xlsx", First=rows, Second=ROWS))
+    assert summary.head.iloc[0].tolist() == [pd.Timestamp("2024-01-01"), 1.234, 0.5, "False"]
+    assert "not 'Second'" in summary.notes[0]
 
 
 def test_a_stray_cell_far_away_is_refused_and_takes_no_memory(tmp_path):

@@ -37,7 +37,7 @@ def test_shows_its_verdict_on_five_seeds(name):
     scenario = SCENARIOS[name]
     experiments = [scenario.experiment.replace(seed=seed) for seed in range(5)]
     together = [experiments] if scenario.experiment.settings().get("depth") else zip(experiments)
-    runs = [run for own in together for run in train_together(own, frames=3, bare=True)]
+    runs = [run for group in together for run in train_together(group, frames=3, bare=True)]
     assert [run.verdict for run in runs] == [scenario.verdict] * 5
     first_screen = board.leading(runs[0].recording.setup, runs[0].diagnosis)
     assert ({"attention"} if "attention" in name else SHOWN_BY[scenario.verdict]) <= set(

@@ -134,7 +134,7 @@ def test_a_folder_in_use_is_never_overwritten(whole):
     assert_same_run(load(folder.name), whole)
 
 
-@pytest.mark.parametrize(("limit", "value"), [("LAB_RUNS", 2), ("LAB_BYTES", 1500)])
+@pytest.mark.parametrize(("limit", "value"), [("MAX_LAB_RUNS", 2), ("MAX_LAB_BYTES", 1500)])
 def test_only_the_labs_oldest_idle_runs_are_pruned(home, monkeypatch, limit, value):
     monkeypatch.setattr(shelves, limit, value)
     ids = [f"2026010{day}-000000-00000000" for day in range(1, 6)]

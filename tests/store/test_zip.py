@@ -55,10 +55,10 @@ def test_format_1_opens_whole(tmp_path):
 def test_a_watched_run_of_format_1_opens_whole(tmp_path):
     with zipfile.ZipFile(WATCHED_1) as zipped:
         zipped.extractall(tmp_path / "run")
-    found = json.loads((tmp_path / "run" / "findings.json").read_text("utf-8"))
+    findings = json.loads((tmp_path / "run" / "findings.json").read_text("utf-8"))
     for run in (load(WATCHED_1), load(tmp_path / "run"), load(load(WATCHED_1).save())):
         assert (run.name, run.status, run.experiment) == ("Watched, format 1", "finished", None)
-        assert run.dead_units == found["dead_units"] == {"conv": [1], "fc": []}
+        assert run.dead_units == findings["dead_units"] == {"conv": [1], "fc": []}
         assert "after mix" in run.recording.setup.unobserved[0]
         assert run.history.tokens.iloc[-1] == 32 * 39  # logged by the user
         for name in ("history", "layers", "units"):
@@ -72,7 +72,7 @@ def test_format_2_opens_whole(tmp_path):
     run = load(FORMAT_1.with_name("format-2.zip"))
     setup = run.recording.setup
     assert (setup.watched, setup.optimizer, setup.layers[0].residual) == (True, "sgd", True)
-    assert [seen.what for seen in setup.observations] == ["never_cleared"]
+    assert [observation.what for observation in setup.observations] == ["never_cleared"]
     assert (run.history.tokens.iloc[-1], run.history.logged_score.iloc[-1]) == (320, 12)
     for name in ("history", "layers", "units"):
         saved = pd.read_csv(tmp_path / f"{name}.csv", dtype={"layer": str})
@@ -104,6 +104,26 @@ def test_format_4_opens_whole(tmp_path):
     for name in ("history", "layers", "units"):
         saved = pd.read_csv(tmp_path / f"{name}.csv", dtype={"layer": str})
         pd.testing.assert_frame_equal(getattr(run, name)[list(saved)], saved, check_dtype=False)
+
+
+def keys_in(value):
+    """The path of every key in some JSON."""
+    if isinstance(value, list):
+        return set().union(*map(keys_in, value))
+    if not isinstance(value, dict):
+        return set()
+    below = {f"{key}.{path}" for key, inner in value.items() for path in keys_in(inner)}
+    return below.union(value)
+
+
+@pytest.mark.parametrize("name", ["format-2.zip", "format-3.zip", "format-4.zip"])
+def test_a_run_that_is_saved_again_keeps_every_key_of_its_setup(name):
+    """A field may be renamed in the code, but earlier releases must still find its key."""
+    path = FORMAT_1.with_name(name)
+    with zipfile.ZipFile(path) as zipped:
+        before = json.loads(zipped.read("run.json"))["setup"]
+    after = json.loads(load(path).files()["run.json"])["setup"]
+    assert keys_in(before) <= keys_in(after)
 
 
 def test_a_data_file_keeps_the_checksum_that_format_1_saved():

@@ -1,6 +1,5 @@
-"""A run's folder: one process appends to it, and any number read it meanwhile."""
+"""A run's folder. One process appends to it, and any number may read it meanwhile."""
 
-import os
 import secrets
 import shutil
 import time
@@ -17,35 +16,39 @@ from actlab.store import format
 
 T = TypeVar("T")
 
-PAUSES = (0.001, 0.004, 0.015, 0.03, 0.05, 0.1, 0.3)  # seconds
-LOCK = "writing.lock"  # the system releases it however the writer ends, kill -9 included
+RETRY_PAUSES = (0.001, 0.004, 0.015, 0.03, 0.05, 0.1, 0.3)  # seconds; half a second in all
+LOCK_FILE = "writing.lock"  # The system releases it however the writer ends, kill -9 included.
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Readers see the old content or the new; a full disk leaves the old. As with a plain write, a
-    link is followed, and a file that is there keeps its mode."""
+    """Replace a file in one step, so that readers see either the old content or the new.
+
+    A full disk leaves the old content. As with a plain write, a link is followed, and a file that
+    is already there keeps its mode.
+    """
     path = path.resolve()
-    if path.exists() and not path.is_file():  # a pipe or a device
+    if path.exists() and not path.is_file():  # A pipe or a device cannot be replaced.
         path.write_bytes(content)
         return
-    partial = path.with_name(f".{secrets.token_hex(4)}.partial")
+    temporary = path.with_name(f".{secrets.token_hex(4)}.partial")
     try:
-        partial.touch()
+        temporary.touch()
         if path.exists():
-            shutil.copymode(path, partial)
-        partial.write_bytes(content)
-        patiently(lambda: partial.replace(path))
+            shutil.copymode(path, temporary)  # This comes first, since the content may be private.
+        temporary.write_bytes(content)
+        _retry_on_permission_error(lambda: temporary.replace(path))
     finally:
-        partial.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def read_whole(path: Path) -> bytes:
-    return patiently(path.read_bytes)
+    """Read a file that another process may be replacing with `write_whole`."""
+    return _retry_on_permission_error(path.read_bytes)
 
 
-def patiently(action: Callable[[], T]) -> T:
+def _retry_on_permission_error(action: Callable[[], T]) -> T:
     """Windows refuses to replace a file while it is being read, and to read one being replaced."""
-    for pause in PAUSES:
+    for pause in RETRY_PAUSES:
         try:
             return action()
         except PermissionError:
@@ -54,91 +57,105 @@ def patiently(action: Callable[[], T]) -> T:
 
 
 def has_writer(folder: Path) -> bool:
-    if not (folder / LOCK).exists():
+    """Say whether a living process holds the folder's lock."""
+    if not (folder / LOCK_FILE).exists():
         return False
     try:
-        with FileLock(folder / LOCK, blocking=False):
+        with FileLock(folder / LOCK_FILE, blocking=False):
             return False
     except Timeout:
         return True
-    except OSError:  # a read-only copy
+    except OSError:  # The folder is a read-only copy.
         return False
 
 
 class Reader:
-    """Follows a folder that another process may still be writing."""
+    """Follows a run's folder, which another process may still be writing."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._offset = 0  # in the frames
-        self._known: tuple[bytes, format.Header] | None = None
+        self._bytes_read = 0  # of the file of frames
+        # The header is polled, and is decoded again only when its bytes have changed.
+        self._header_bytes = b""
+        self._header: format.Header | None = None
 
     def header(self) -> format.Header:
-        """A run whose writer has gone without ending it reads as stopped."""
+        """Read the header. A run whose writer has gone without ending it reads as stopped."""
         header = self._read_header()
         if header.status == "running" and not has_writer(self.folder):
-            header = self._read_header()  # the writer may have ended it properly in between
+            header = self._read_header()  # The writer may have ended it properly in between.
             if header.status == "running":
-                return header.model_copy(update={"status": "stopped"})
+                return _as_stopped(header)
         return header
 
-    def news(self) -> tuple[format.Header, list[Frame]]:
-        """The header, and the frames since the last call."""
+    def read_new_frames(self) -> tuple[format.Header, list[Frame]]:
+        """Return the header, and the complete frames that were added since the last call."""
         header = self.header()
-        if not header.setup.layers and header.status == "running":
-            return header, []  # a watched model's layers may have become known since
+        if header.status == "running" and not header.setup.layers:
+            # A watched model's layers may have been found since this header was read, and any
+            # frames would then not fit it.
+            return header, []
         with (self.folder / format.FRAMES).open("rb") as file:
-            file.seek(self._offset)
-            raw = file.read()
-        frames, used = format.decode_frames(raw, header)
-        self._offset += used
-        if used < len(raw) and header.status != "running":  # a copy that was cut short
-            header = header.model_copy(update={"status": "stopped"})
+            file.seek(self._bytes_read)
+            content = file.read()
+        frames, decoded_bytes = format.decode_frames(content, header)
+        self._bytes_read += decoded_bytes
+        is_cut_short = decoded_bytes < len(content) and header.status != "running"
+        if is_cut_short:
+            header = _as_stopped(header)
         return header, frames
 
     def _read_header(self) -> format.Header:
-        raw = read_whole(self.folder / format.HEADER)
-        if self._known is None or self._known[0] != raw:
-            self._known = raw, format.decode_header(raw)
-        return self._known[1]
+        content = read_whole(self.folder / format.HEADER)
+        if self._header is None or content != self._header_bytes:
+            self._header = format.decode_header(content)
+            self._header_bytes = content
+        return self._header
+
+
+def _as_stopped(header: format.Header) -> format.Header:
+    return header.model_copy(update={"status": "stopped"})
 
 
 class Writer:
-    """The one process that appends to a folder. It holds the lock until it is closed."""
+    """Claims an empty folder for a run, and writes to it. It holds the lock until it is closed."""
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         try:
             if any(folder.iterdir()):
                 raise FileExistsError
-            (folder / format.FRAMES).touch(exist_ok=False)  # of two that race, only one can
+            (folder / format.FRAMES).touch(exist_ok=False)  # Of two that race, only one can.
         except FileExistsError:
             raise InputError(f"{folder} is not empty; a run needs a folder of its own") from None
-        self.folder, self.frames = folder, 0
-        self._lock = FileLock(folder / LOCK, thread_local=False)
+        self.folder = folder
+        self.frames_written = 0
+        self._frame_bytes_written = 0
+        self._written_name = ""
+        self._written_header: format.Header | None = None
+        self._lock = FileLock(folder / LOCK_FILE, thread_local=False)
         self._lock.acquire()
-        self._header: format.Header | None = None
-        self._end, self._name = 0, ""
 
-    def name(self, name: str) -> None:
-        """Only a change is written, so that a name given by another process stays."""
-        if name != self._name:
+    def write_name(self, name: str) -> None:
+        """Write the name only if it has changed here, so that another process's renaming stays."""
+        if name != self._written_name:
             write_whole(self.folder / format.NAME, name.encode())
-            self._name = name
+            self._written_name = name
 
-    def header(self, header: format.Header) -> None:
-        if header != self._header:
-            write_whole(self.folder / format.HEADER, header.model_dump_json().encode())
-            self._header = header
+    def write_header(self, header: format.Header) -> None:
+        if header != self._written_header:
+            write_whole(self.folder / format.HEADER, format.encode_header(header))
+            self._written_header = header
 
     def append(self, frame: Frame) -> None:
         with (self.folder / format.FRAMES).open("r+b") as file:
-            file.seek(self._end, os.SEEK_SET)  # over whatever a full disk left half written
+            # This overwrites whatever a full disk left half written.
+            file.seek(self._frame_bytes_written)
             length = file.write(format.encode_frame(frame))
-        self._end += length
-        self.frames += 1
+        self._frame_bytes_written += length
+        self.frames_written += 1
 
     def close(self) -> None:
         self._lock.release()
         with suppress(OSError):
-            (self.folder / LOCK).unlink(missing_ok=True)
+            (self.folder / LOCK_FILE).unlink(missing_ok=True)

@@ -1,4 +1,8 @@
-"""The files of a run, as bytes and in a zip. See docs/run-format.md; nothing is pickled."""
+"""The files of a run, as bytes and in a zip. docs/run-format.md describes them.
+
+Nothing is pickled, and every released format must still open. To change what is written, raise
+`VERSION`, convert older formats in the decoders here, and add a saved run to the tests.
+"""
 
 import io
 import json
@@ -11,53 +15,63 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, Any
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from actlab.errors import InputError
-from actlab.recording import UNIT_STATES, Frame, Setup, Status
+from actlab.recording import UNIT_STATES, Frame, SavedRecord, Setup, Status
 from actlab.settings.experiment import Experiment
 from actlab.settings.task import TaskSettings
 
 VERSION = 4
+
+# The names of the files.
 HEADER = "run.json"
 FRAMES = "frames.bin"
 WEIGHTS = "weights.safetensors"
 FIXES = "fixes.json"
 NAME = "name.txt"
-MAX_ZIP_BYTES = 2 << 30  # unpacked, of the files that are read
-TIE = 0.015  # fixes whose scores are this close count as equal
-OUT_OF_TIME = "Not confirmed in the time given"  # a fix's note
+RUN_FILES = (HEADER, FRAMES, WEIGHTS, FIXES, NAME)
 
-_RECORD = struct.Struct("<II")  # a frame's length and CRC-32
-_PARTS = ("overall", "layers", "units", "pictures", "logged", "heads")
-# Format 1 kept users' logged values among the overall metrics, which were these.
-_OVERALL_1 = frozenset({
+MAX_ZIP_BYTES = 2 * 2**30  # of those files together, once unpacked
+
+TIE = 0.015  # Fixes whose scores are this close count as equal.
+OUT_OF_TIME = "Not confirmed in the time given"  # one of the values of `Fix.note`
+
+# Each record of FRAMES starts with the length and the CRC-32 of its body.
+_RECORD_PREFIX = struct.Struct("<II")
+# The fields of `Frame` that are mappings. An entry is saved under a key such as "layers.dead".
+_FRAME_PARTS = ("overall", "layers", "units", "pictures", "logged", "heads")
+_SCALAR_PARTS = ("overall", "logged")
+# Format 1 kept users' logged values among the overall metrics. Its own metrics were these.
+_FORMAT_1_OVERALL = frozenset({
     "loss", "score", "val_loss", "val_score", "lr", "constant_loss", "constant_score",
     "linear_loss", "neighbour_loss", "input_rms", "input_max", "target_min", "target_max",
     "target_rms", "broadcast", "output_min", "output_max", "output_signal", "output_peak",
     "output_squashed", "output_sum_gap", "output_pre_grad_rms", "output_grad_norm",
     "output_weight_norm", "output_update_ratio",
 })  # fmt: skip
-_CONFIG = ConfigDict(frozen=True, ser_json_inf_nan="constants", defer_build=True)
+
+# A zip ends with a record that has this signature, and that counts the zip's files.
+_ZIP_END_SIGNATURE = b"PK\5\6"
+_ZIP_END_SEARCH_BYTES = 2**17  # That record can be followed by a comment of up to 64 kB.
+_ZIP64_FILE_COUNT = 0xFFFF  # stands in for a count that is kept elsewhere
 
 
-class Fix(BaseModel):
+class Fix(SavedRecord):
     """A change of settings, and what happened when it was tried."""
 
-    model_config = _CONFIG
-
-    changes: dict[str, Any]  # for `replace`; empty for the unchanged control
+    changes: dict[str, Any]  # keywords for `replace`; empty for the unchanged control
     label: str  # the change in plain words
-    val_score: float  # the mean over seeds; one that diverged counts 0, and it is NaN if all did
+    val_score: float  # the mean over seeds. One that diverged counts 0, and it is NaN if all did.
     scores: tuple[float, ...]  # seed by seed
     verdict: str
-    damaged: bool = False  # healthy on every seed, with a warning on some
-    works: bool  # it learnt and is healthy on every seed, and is no worse than the control
+    damaged: bool = False  # whether it is healthy on every seed, but with a warning on some
+    works: bool  # whether it learnt and is healthy on every seed, and is no worse than the control
     code: str  # the lines of PyTorch that make the change
-    note: str = ""  # why it has fewer than three seeds; of the control, what that shows
-    undoes_fault: bool = False  # whether it puts right what was seen to be off in a task
+    note: str = ""  # why it has fewer than three seeds or, for the control, what its result shows
+    undoes_fault: bool = False  # whether it puts right something that was seen to be off in a task
 
     @property
     def merit(self) -> float:
@@ -65,21 +79,19 @@ class Fix(BaseModel):
 
 
 def merit(scores: Sequence[float]) -> float:
-    """Halfway between the mean and the worst seed, since a fix has to hold on a new one."""
-    return (
-        -np.inf
-        if not scores or np.isnan(scores).any()
-        else float(np.mean(scores) + min(scores)) / 2
-    )
+    """Rate a fix halfway between its mean and its worst seed, since it has to hold on a new one."""
+    if not scores or np.isnan(scores).any():
+        return -np.inf
+    return float(np.mean(scores) + min(scores)) / 2
 
 
-_fixes = TypeAdapter(list[Fix], config=ConfigDict(ser_json_inf_nan="constants", defer_build=True))
+_FIX_LIST = TypeAdapter(
+    list[Fix], config=ConfigDict(ser_json_inf_nan="constants", defer_build=True)
+)
 
 
-class Header(BaseModel):
-    """The content of run.json."""
-
-    model_config = _CONFIG
+class Header(SavedRecord):
+    """The content of run.json. A watched run has neither an experiment nor a task."""
 
     format: int = VERSION
     created: datetime = Field(default_factory=lambda: datetime.now(UTC))
@@ -90,18 +102,23 @@ class Header(BaseModel):
     setup: Setup
 
 
-def decode_header(raw: bytes) -> Header:
+def encode_header(header: Header) -> bytes:
+    return header.model_dump_json(by_alias=True).encode()
+
+
+def decode_header(content: bytes) -> Header:
+    """Read a header of any released format."""
     try:
-        fields = json.loads(raw)
+        fields = json.loads(content)
         version = int(fields["format"])
-        if version == 1:
+        if version == 1:  # It had no such flag, and no tasks.
             fields["setup"]["watched"] = fields["experiment"] is None
         if version <= VERSION:
             return Header.model_validate(fields)
     except ValidationError as error:
-        first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise InputError(f"{HEADER} is damaged at {place}: {first['msg']}") from None
+        first_error = error.errors()[0]
+        place = ".".join(map(str, first_error["loc"]))
+        raise InputError(f"{HEADER} is damaged at {place}: {first_error['msg']}") from None
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         raise InputError(f"{HEADER} was not written by Activation Lab") from None
     raise InputError(
@@ -110,100 +127,114 @@ def decode_header(raw: bytes) -> Header:
 
 
 def encode_frame(frame: Frame) -> bytes:
+    """Make one record of the file of frames."""
     arrays = {"step": np.array(frame.step, dtype=np.int64)}
-    for part in _PARTS:
+    for part in _FRAME_PARTS:
         for name, values in getattr(frame, part).items():
             arrays[f"{part}.{name}"] = np.asarray(values, order="C")
     body = safetensors.save(arrays)
-    return _RECORD.pack(len(body), zlib.crc32(body)) + body
+    return _RECORD_PREFIX.pack(len(body), zlib.crc32(body)) + body
 
 
-def decode_frames(raw: bytes, header: Header) -> tuple[list[Frame], int]:
-    """Every complete frame, and how many bytes they took. A torn one ends the list."""
-    frames, offset, setup = [], 0, header.setup
-    layers, units = len(setup.layers), sum(layer.units for layer in setup.layers)
-    heads = sum(own.heads for own in setup.attention)
-    while offset + _RECORD.size <= len(raw):
-        length, checksum = _RECORD.unpack_from(raw, offset)
-        body = raw[offset + _RECORD.size : offset + _RECORD.size + length]
+def decode_frames(content: bytes, header: Header) -> tuple[list[Frame], int]:
+    """Return every complete frame, and how many bytes they took. A torn record ends the list."""
+    setup = header.setup
+    lengths = {"layers": len(setup.layers), "units": setup.unit_count, "heads": setup.head_count}
+    frames = []
+    offset = 0
+    while offset + _RECORD_PREFIX.size <= len(content):
+        length, checksum = _RECORD_PREFIX.unpack_from(content, offset)
+        body_start = offset + _RECORD_PREFIX.size
+        body = content[body_start : body_start + length]
+        # A run of zeros would pass for an empty body with the right checksum.
         if not body or len(body) < length or zlib.crc32(body) != checksum:
             break
-        frames.append(_decode_frame(body, header.format, layers, units, heads))
-        offset += _RECORD.size + length
+        frame = _decode_frame(body, header.format)
+        if frame is None or not _arrays_fit(frame, lengths):
+            raise InputError(f"a frame in {FRAMES} does not fit the layers in {HEADER}")
+        frames.append(frame)
+        offset = body_start + length
     return frames, offset
 
 
-def _decode_frame(body: bytes, version: int, layers: int, units: int, heads: int) -> Frame:
-    parts: dict[str, dict] = {part: {} for part in _PARTS}
+def _decode_frame(body: bytes, version: int) -> Frame | None:
+    """Decode the body of one record, or return None if it is no frame."""
+    parts: dict[str, dict] = {part: {} for part in _FRAME_PARTS}
     try:
         arrays = safetensors.load(body)
         step = int(arrays.pop("step"))
         for key, values in arrays.items():
             part, name = key.split(".", 1)
-            if version == 1 and part == "overall" and name not in _OVERALL_1:
+            if version == 1 and part == "overall" and name not in _FORMAT_1_OVERALL:
                 part = "logged"
-            parts[part][name] = float(values) if part in ("overall", "logged") else values
-        frame = Frame(step, **parts)
-        fits = (
-            all(values.shape == (layers,) for values in parts["layers"].values())
-            and all(values.shape == (heads,) for values in parts["heads"].values())
-            and all(parts["units"][n].shape == (units,) for n in ("firing_rate", *parts["units"]))
-            and parts["units"]["state"].dtype == np.uint8
-            and parts["units"]["state"].max(initial=0) < len(UNIT_STATES)
-        )
+            parts[part][name] = float(values) if part in _SCALAR_PARTS else values
+        return Frame(step=step, **parts)
     except (SafetensorError, KeyError, ValueError, TypeError):
-        fits = False
-    if not fits:
-        raise InputError(f"a frame in {FRAMES} does not fit the layers in {HEADER}")
-    return frame
+        return None
+
+
+def _arrays_fit(frame: Frame, lengths: Mapping[str, int]) -> bool:
+    """Say whether each part's arrays have that part's length, and the units' states are valid."""
+    for part, length in lengths.items():
+        if any(values.shape != (length,) for values in getattr(frame, part).values()):
+            return False
+    if "firing_rate" not in frame.units or "state" not in frame.units:
+        return False
+    states = frame.units["state"]
+    return states.dtype == np.uint8 and states.max(initial=0) < len(UNIT_STATES)
 
 
 def encode_weights(weights: dict[str, np.ndarray], step: int | None = None) -> bytes:
-    return safetensors.save(weights, None if step is None else {"step": str(step)})
+    metadata = None if step is None else {"step": str(step)}
+    return safetensors.save(weights, metadata)
 
 
-def decode_weights(raw: bytes) -> tuple[dict[str, np.ndarray], int | None]:
-    """With the step that they are from, which formats 1 and 2 do not say."""
+def decode_weights(content: bytes) -> tuple[dict[str, np.ndarray], int | None]:
+    """Return the weights and the step that they are from, which formats 1 and 2 do not say."""
     try:
-        weights = safetensors.load(raw)
-        # The library reads metadata only from a path. It is JSON, after its length.
-        header = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])
-        step = (header.get("__metadata__") or {}).get("step")
+        weights = safetensors.load(content)
+        # The library reads metadata only from a path. It is in the JSON with which the file
+        # starts, after eight bytes for the length of that JSON.
+        json_length = int.from_bytes(content[:8], "little")
+        metadata = json.loads(content[8 : 8 + json_length]).get("__metadata__") or {}
+        step = metadata.get("step")
         return weights, None if step is None else int(step)
     except (SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{WEIGHTS} is damaged: {error}") from None
 
 
 def encode_fixes(fixes: list[Fix]) -> bytes:
-    return _fixes.dump_json(fixes, indent=1)
+    return _FIX_LIST.dump_json(fixes, indent=1, by_alias=True)
 
 
-def decode_fixes(raw: bytes) -> list[Fix]:
+def decode_fixes(content: bytes) -> list[Fix]:
     try:
-        return _fixes.validate_json(raw)
+        return _FIX_LIST.validate_json(content)
     except ValidationError:
         raise InputError(f"{FIXES} is damaged") from None
 
 
 def encode_zip(files: Mapping[str, bytes]) -> bytes:
-    out = io.BytesIO()
-    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
-    return out.getvalue()
+    return buffer.getvalue()
 
 
 def decode_zip(source: Path | IO[bytes]) -> dict[str, bytes]:
-    """Only known names are read, into memory: the zip never decides where a byte is written."""
-    known = HEADER, FRAMES, WEIGHTS, FIXES, NAME
+    """Read a run's own files from a zip into memory. The zip never decides where a byte goes."""
+    files = {}
     try:
         with zipfile.ZipFile(source) as archive:
-            members = [member for member in archive.infolist() if member.filename in known]
-            _check_zip(archive.namelist(), members)
+            members = [member for member in archive.infolist() if member.filename in RUN_FILES]
+            _refuse_outside_paths(archive.namelist())
+            _refuse_unbounded_sizes(members)
             _check_directory(archive)
-            # One byte more, since the checksum is checked only on reaching the end.
-            files = {m.filename: archive.open(m).read(m.file_size + 1) for m in members}
-    except InputError:
+            for member in members:
+                # Ask for one byte more, since the checksum is checked only on reaching the end.
+                files[member.filename] = archive.open(member).read(member.file_size + 1)
+    except InputError:  # It is a ValueError too, and has its own message.
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
         raise InputError(f"only a whole .zip export or a run's folder opens ({error})") from None
@@ -212,23 +243,30 @@ def decode_zip(source: Path | IO[bytes]) -> dict[str, bytes]:
     return files
 
 
-def _check_directory(archive: zipfile.ZipFile) -> None:
-    """A zip's list of files has no checksum, and damage to it would silently drop one."""
-    for member in archive.infolist():
-        archive.open(member).close()  # which compares the name with the file's own header
-    assert archive.fp is not None
-    archive.fp.seek(max(archive.fp.seek(0, io.SEEK_END) - (1 << 17), 0))
-    end = archive.fp.read().rpartition(b"PK\5\6")[2]
-    if int.from_bytes(end[6:8], "little") not in (len(archive.infolist()), 0xFFFF):
-        raise zipfile.BadZipFile("its list of files is damaged")
-
-
-def _check_zip(names: list[str], members: list[zipfile.ZipInfo]) -> None:
-    for path in map(PureWindowsPath, names):  # which takes either slash
+def _refuse_outside_paths(names: list[str]) -> None:
+    for name in names:
+        path = PureWindowsPath(name)  # A Windows path takes either kind of slash.
         if path.anchor or ".." in path.parts:
             raise InputError(f"it holds {path.as_posix()[:60]!r}, a path outside its own folder")
+
+
+def _refuse_unbounded_sizes(members: list[zipfile.ZipInfo]) -> None:
     if sum(member.file_size for member in members) > MAX_ZIP_BYTES:
-        raise InputError(f"it unpacks to more than {MAX_ZIP_BYTES >> 30} GB")
-    # Python unpacks the other methods with no bound on the result's size.
-    if any(m.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for m in members):
+        raise InputError(f"it unpacks to more than {MAX_ZIP_BYTES // 2**30} GB")
+    # Python unpacks the other methods with no bound on the size of the result.
+    bounded_methods = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+    if any(member.compress_type not in bounded_methods for member in members):
         raise InputError("it is not packed with deflate, the usual method")
+
+
+def _check_directory(archive: zipfile.ZipFile) -> None:
+    """Check a zip's list of files. It has no checksum, and damage could silently drop a file."""
+    for member in archive.infolist():
+        archive.open(member).close()  # Opening compares the name with the file's own header.
+    assert archive.fp is not None
+    size = archive.fp.seek(0, io.SEEK_END)
+    archive.fp.seek(max(size - _ZIP_END_SEARCH_BYTES, 0))
+    _, _, end_record = archive.fp.read().rpartition(_ZIP_END_SIGNATURE)
+    stated_count = int.from_bytes(end_record[6:8], "little")
+    if stated_count not in (len(archive.infolist()), _ZIP64_FILE_COUNT):
+        raise zipfile.BadZipFile("its list of files is damaged")

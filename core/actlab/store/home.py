@@ -1,4 +1,8 @@
-"""Where runs are kept. Those under `runs` are the user's; only those under `lab` are pruned."""
+"""Where runs are kept.
+
+The home folder has two shelves. The runs under `runs` are the user's, and are never removed. Those
+under `lab` are the Lab's throw-away runs, which are pruned.
+"""
 
 import os
 import re
@@ -14,42 +18,52 @@ from platformdirs import user_data_path
 from actlab.store import format
 from actlab.store.folder import has_writer
 
-LAB_RUNS = 100
-LAB_BYTES = 1 << 30
-_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")
+MAX_LAB_RUNS = 100
+MAX_LAB_BYTES = 2**30  # of all the Lab's runs together
+RUN_ID = re.compile(r"\d{8}-\d{6}-[0-9a-f]{8}")  # the date, the time and a random part
 
 Shelf = Literal["runs", "lab"]
 
 
 def home() -> Path:
-    return Path(os.environ.get("ACTLAB_HOME") or user_data_path("actlab")).expanduser().absolute()
+    """Return the folder that ACTLAB_HOME names, or else the user's data folder."""
+    folder = os.environ.get("ACTLAB_HOME") or user_data_path("actlab")
+    return Path(folder).expanduser().absolute()
 
 
 def new_folder(shelf: Shelf = "runs") -> Path:
-    """An unused path. Its name is the run's id, which sorts by time."""
-    return home() / shelf / f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    """Return an unused path, without making it. Its name is the run's id, which sorts by time."""
+    run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    return home() / shelf / run_id
 
 
 def find(run_id: str, shelves: Sequence[Shelf] = ("runs", "lab")) -> Path | None:
-    """The folder of a run in the home. Anything but an id finds nothing, so links may carry one."""
-    folders = [home() / shelf / run_id for shelf in shelves if _ID.fullmatch(run_id)]
-    return next((folder for folder in folders if (folder / format.HEADER).exists()), None)
+    """Find a run's folder by its id. Any other text finds nothing, so a link may supply it."""
+    if not RUN_ID.fullmatch(run_id):
+        return None
+    for shelf in shelves:
+        folder = home() / shelf / run_id
+        if (folder / format.HEADER).exists():
+            return folder
+    return None
 
 
 def folders(shelf: Shelf = "runs") -> list[Path]:
-    """Newest first."""
-    return sorted((path.parent for path in home().glob(f"{shelf}/*/{format.HEADER}")), reverse=True)
+    """List the runs' folders on a shelf, newest first."""
+    headers = home().glob(f"{shelf}/*/{format.HEADER}")
+    return sorted((header.parent for header in headers), reverse=True)
 
 
 def prune_lab() -> None:
-    """Remove the oldest of the Lab's throw-away runs, beyond LAB_RUNS or LAB_BYTES."""
-    size = 0
-    ours = (folder for folder in home().glob("lab/*") if _ID.fullmatch(folder.name))
-    for count, folder in enumerate(sorted(ours, reverse=True)):
+    """Remove the Lab's oldest runs beyond its limits, except for those still being written."""
+    run_folders = [folder for folder in home().glob("lab/*") if RUN_ID.fullmatch(folder.name)]
+    kept_bytes = 0
+    for newer_runs, folder in enumerate(sorted(run_folders, reverse=True)):
+        beyond_limits = newer_runs >= MAX_LAB_RUNS or kept_bytes > MAX_LAB_BYTES
         try:
-            if (count >= LAB_RUNS or size > LAB_BYTES) and not has_writer(folder):
+            if beyond_limits and not has_writer(folder):
                 shutil.rmtree(folder)
             else:
-                size += sum(entry.stat().st_size for entry in os.scandir(folder))
-        except OSError:  # a writer or another pruner got there first
+                kept_bytes += sum(entry.stat().st_size for entry in os.scandir(folder))
+        except OSError:  # A writer or another pruner got there first.
             continue

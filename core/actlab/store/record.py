@@ -3,9 +3,8 @@
 from copy import copy
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Self
+from typing import IO, TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 
@@ -25,55 +24,68 @@ if TYPE_CHECKING:
 
     from actlab.tasks.task import Task
 
-Weights = tuple[dict[str, np.ndarray] | None, int | None]  # and the step that they are from
+
+class _WeightsAtStep(NamedTuple):
+    """A network's state, and the step that it is from. Either may be unknown."""
+
+    arrays: dict[str, np.ndarray] | None = None
+    step: int | None = None
 
 
 class RunRecord:
-    """A recording with its findings, weights and fixes. It can be kept in step with a folder."""
+    """A recording, with its findings, weights and fixes.
+
+    It can be kept in step with a folder, in either direction. The process that trains calls
+    `write_to` once, and then `flush` as frames arrive. Any other calls `open`, and then `refresh`.
+    """
 
     def __init__(
         self, recording: Recording, experiment: AnySettings | None = None, *, name: str = ""
     ) -> None:
         self.recording = recording
         self.experiment = experiment  # None for a watched model
-        self._name = name
         self.created = datetime.now(UTC)
         self.folder: Path | None = None
         self.fixes: list[Fix] = []  # those that `try_fixes` has tried
-        self.data_checksum: int | None = None
-        self._weights: Weights = None, None
-        self._unsaved = False  # whether the folder lacks those weights
-        self._diagnosed: tuple[tuple, Diagnosis] | None = None
+        self.data_checksum: int | None = None  # of the user's data file, as it was trained on
+        self._given_name = name
+        self._weights = _WeightsAtStep()  # Those of an opened folder are read on demand instead.
+        self._weights_need_writing = False
+        self._cached_diagnosis: Diagnosis | None = None
+        self._diagnosed_state: tuple = ()  # of the recording, when that diagnosis was made
         self._writer: Writer | None = None
         self._reader: Reader | None = None
 
     @classmethod
     def open(cls, source: str | Path | IO[bytes]) -> Self:
-        """From a run's folder, a zip export, or the id of a run under ACTLAB_HOME."""
+        """Open a run's folder, a zip export, or the id of a run under ACTLAB_HOME."""
         run = cls(Recording())
         try:
             if isinstance(source, str | Path):
                 source = Path(source).expanduser()
-                source = source if source.exists() else home.find(str(source)) or source
+                if not source.exists():
+                    source = home.find(str(source)) or source
             if isinstance(source, Path) and source.is_dir():
                 run._open_folder(source.absolute())
             else:
-                run._open_files(format.decode_zip(source))
-                if isinstance(source, Path) and run.experiment:
-                    run.experiment = run.experiment.near(source.parent)
+                run._open_zip(source)
         except (InputError, OSError) as error:
-            name, reason = getattr(source, "name", "the run"), getattr(error, "strerror", None)
-            raise InputError(f"cannot open {name}: {reason or error}") from None
+            name = getattr(source, "name", "the run")
+            reason = getattr(error, "strerror", None) or error
+            raise InputError(f"cannot open {name}: {reason}") from None
         return run
 
     @property
     def name(self) -> str:
-        """Until it is given one, it follows the experiment, which can change in mid-run."""
-        return self._name or (self.experiment.describe() if self.experiment else "Watched model")
+        """The name that it was given, or else one that follows the experiment as that changes."""
+        if self._given_name:
+            return self._given_name
+        return self.experiment.describe() if self.experiment else "Watched model"
 
     @name.setter
     def name(self, name: str) -> None:
-        self._name = "" if self.experiment and name == self.experiment.describe() else name
+        is_automatic = self.experiment is not None and name == self.experiment.describe()
+        self._given_name = "" if is_automatic else name
 
     @property
     def status(self) -> Status:
@@ -81,11 +93,13 @@ class RunRecord:
 
     @property
     def diagnosis(self) -> Diagnosis:
+        """The diagnosis of the frames so far. It is made again only when the recording changes."""
         recording = self.recording
-        state = len(recording.frames), recording.status, recording.setup
-        if self._diagnosed is None or self._diagnosed[0] != state:
-            self._diagnosed = state, diagnose(recording)
-        return self._diagnosed[1]
+        state = (len(recording.frames), recording.status, recording.setup)
+        if self._cached_diagnosis is None or state != self._diagnosed_state:
+            self._cached_diagnosis = diagnose(recording)
+            self._diagnosed_state = state
+        return self._cached_diagnosis
 
     @property
     def verdict(self) -> str:
@@ -125,46 +139,48 @@ class RunRecord:
     def dead_units(self) -> dict[int | str, list[int]]:
         """The index of each dead unit in the last frame, by layer."""
         recording = self.recording
-        return {
-            name: np.flatnonzero(
-                frame.units["state"][recording.unit_range(index)] == UNIT_STATES.index("dead")
-            ).tolist()
-            for frame in recording.frames[-1:]
-            for index, name in enumerate(recording.names)
-        }
+        if not recording.frames:
+            return {}
+        dead_by_layer = {}
+        for index, name in enumerate(recording.names):
+            states = recording.frames[-1].units["state"][recording.unit_range(index)]
+            dead_by_layer[name] = np.flatnonzero(states == UNIT_STATES.index("dead")).tolist()
+        return dead_by_layer
 
     @property
     def weights(self) -> dict[str, np.ndarray] | None:
-        """The state of `model()`. A watched model's weights are never copied."""
-        return self._latest_weights()[0]
+        """The state of `model()`. It is None for a watched model, whose weights are not copied."""
+        return self._latest_weights().arrays
 
     @property
     def weights_step(self) -> int | None:
-        """The step that they are from. It is before the last frame's if the run was killed."""
-        return self._weights[1] if self._writer else self._latest_weights()[1]
+        """The step that the weights are from. It is before the last frame if the run was killed."""
+        if self._writer:  # The writer need not read its own folder.
+            return self._weights.step
+        return self._latest_weights().step
 
     def keep_weights(self, weights: dict[str, np.ndarray] | None) -> None:
-        """Those of the last frame. `flush` writes them."""
-        self._weights, self._unsaved = (weights, self.recording.frames[-1].step), True
-
-    def _latest_weights(self) -> Weights:
-        if self._weights[0] is None and self.folder and (self.folder / format.WEIGHTS).exists():
-            return format.decode_weights(read_whole(self.folder / format.WEIGHTS))
-        return self._weights
+        """Hold the weights that belong to the last frame. The next `flush` writes them."""
+        self._weights = _WeightsAtStep(weights, self.recording.frames[-1].step)
+        self._weights_need_writing = True
 
     def model(self) -> "nn.Module":
-        """The trained network as a plain module, in eval mode. An MLP's classes come out as
-        logits; a task's model takes its inputs as they are in its data."""
+        """Build the trained network as a plain module, in eval mode.
+
+        An MLP gives logits for classes. A task's model takes its inputs as they are in its data.
+        """
         from actlab.engine.modules import trained_network
 
         if isinstance(self.experiment, TaskSettings):
-            if not (weights := self.weights):
+            weights = self.weights
+            if not weights:
                 raise InputError("this run has no saved weights")
             return self.task().trained(weights)
-        return trained_network(self._trained(), len(self.recording.setup.classes), self.weights)
+        experiment = self._require_experiment()
+        return trained_network(experiment, len(self.recording.setup.classes), self.weights)
 
     def task(self) -> "Task":
-        """What it trained, to be changed and trained again."""
+        """Return the task that this run trained, so that it can be changed and trained again."""
         from actlab.tasks.loading import with_code
 
         if isinstance(self.experiment, TaskSettings):
@@ -177,20 +193,20 @@ class RunRecord:
         )
 
     def data(self) -> "tuple[Tensor, Tensor, Tensor, Tensor]":
-        """x_train, y_train, x_val, y_val, as the network saw them."""
-        from torch import tensor
+        """Return copies of x_train, y_train, x_val and y_val, as the network saw them."""
+        import torch
 
-        split, copied = self.split(), partial(tensor, device="cpu")
+        split = self.split()
         return (
-            copied(split.x_train),
-            copied(split.y_train),
-            copied(split.x_val),
-            copied(split.y_val),
+            torch.tensor(split.x_train, device="cpu"),
+            torch.tensor(split.y_train, device="cpu"),
+            torch.tensor(split.x_val, device="cpu"),
+            torch.tensor(split.y_val, device="cpu"),
         )
 
     def split(self) -> Split:
-        """The rows that it was trained on, unless its file no longer holds them."""
-        experiment = self._trained()
+        """Load the examples that it was trained on, or refuse if its file no longer holds them."""
+        experiment = self._require_experiment()
         if experiment.dataset not in BUILT_IN and not Path(experiment.dataset).exists():
             raise InputError(
                 f"this run was trained on {experiment.dataset}, which is not here. For a zip, put "
@@ -202,21 +218,29 @@ class RunRecord:
         return split
 
     def snapshot(self) -> Self:
-        """A copy that does not grow. That of a live run ends at the frame of its weights,
-        since they are saved only about once a second."""
+        """Return a copy that does not grow.
+
+        The copy of a live run ends at the frame of its weights, since they are saved only about
+        once a second.
+        """
         if self._reader and self.folder and self.status == "running":
-            still = self.open(self.folder)
-            weights = still._latest_weights()
-            still.refresh()
-            if still.status != "running":
-                return still
+            snapshot = self.open(self.folder)
+            # The weights are read before the newest frames, so that their own frame is among those.
+            weights = snapshot._latest_weights()
+            snapshot.refresh()
+            if snapshot.status != "running":
+                return snapshot
         else:
-            still, weights = copy(self), self._weights
-        last = weights[1] if still.status == "running" else None
-        frames = [frame for frame in still.recording.frames if last is None or frame.step <= last]
-        still.recording, still._weights = replace(still.recording, frames=frames), weights
-        still._reader = still._writer = None
-        return still
+            snapshot = copy(self)
+            weights = self._weights
+        frames = list(snapshot.recording.frames)
+        if snapshot.status == "running" and weights.step is not None:
+            frames = [frame for frame in frames if frame.step <= weights.step]
+        snapshot.recording = replace(snapshot.recording, frames=frames)
+        snapshot._weights = weights
+        snapshot._reader = None
+        snapshot._writer = None
+        return snapshot
 
     def save(self, folder: str | Path | None = None) -> Path:
         """Keep a copy as it stands, by default under ACTLAB_HOME, where the Runs page lists it."""
@@ -229,90 +253,115 @@ class RunRecord:
         return writer.folder
 
     def rename(self, name: str) -> None:
+        """Change the name, also in the run's folder if it has one."""
         if self.folder:
             write_whole(self.folder / format.NAME, name.encode())
         self.name = name
 
     def keep_fixes(self, fixes: list[Fix]) -> None:
+        """Hold the fixes that were tried, and write them to the run's folder if it has one."""
         self.fixes = fixes
         if self.folder:
             write_whole(self.folder / format.FIXES, format.encode_fixes(fixes))
 
     def files(self) -> dict[str, bytes]:
-        """A snapshot as the files of a folder. The header is last, as it makes the folder a run."""
-        frames = b"".join(map(format.encode_frame, self.recording.frames))
-        files = {format.NAME: self.name.encode(), format.FRAMES: frames}
-        weights, step = self._latest_weights()
-        if weights:
-            files[format.WEIGHTS] = format.encode_weights(weights, step)
+        """Encode the run as the files of a folder. A run that is still going is marked as stopped.
+
+        The header comes last, since a folder counts as a run once it has one.
+        """
+        files = {
+            format.NAME: self.name.encode(),
+            format.FRAMES: b"".join(map(format.encode_frame, self.recording.frames)),
+        }
+        weights = self._latest_weights()
+        if weights.arrays:
+            files[format.WEIGHTS] = format.encode_weights(weights.arrays, weights.step)
         if self.fixes:
             files[format.FIXES] = format.encode_fixes(self.fixes)
-        header = self._header("stopped" if self.status == "running" else self.status)
-        return files | {format.HEADER: header.model_dump_json().encode()}
+        status = "stopped" if self.status == "running" else self.status
+        files[format.HEADER] = format.encode_header(self._make_header(status))
+        return files
 
     def write_to(self, folder: str | Path) -> None:
-        """Make this process the writer of an empty folder; `flush` then appends what is new."""
+        """Make this process the writer of an empty folder. `flush` then appends what is new."""
         self.folder = Path(folder).expanduser().absolute()
         self._writer = Writer(self.folder)
         self.flush()
 
     def flush(self) -> None:
-        """Frames go before their weights, and both before the status that ends the run."""
-        if writer := self._writer:
-            try:
-                writer.name(self.name)
-                writer.header(self._header("running"))
-                for frame in self.recording.frames[writer.frames :]:
-                    writer.append(frame)
-                weights, step = self._weights
-                if weights and self._unsaved:
-                    write_whole(
-                        writer.folder / format.WEIGHTS, format.encode_weights(weights, step)
-                    )
-                    self._unsaved = False
-                writer.header(self._header(self.status))
-            finally:
-                if self.status != "running":
-                    writer.close()
-                    self._writer = None
+        """Write what is new to the folder, and let go of the folder if the run has ended."""
+        writer = self._writer
+        if writer is None:
+            return
+        try:
+            # A reader must never find one thing without what it rests on. So layers go before their
+            # frames, frames before their weights, and all before the status that ends the run.
+            writer.write_name(self.name)
+            writer.write_header(self._make_header("running"))
+            for frame in self.recording.frames[writer.frames_written :]:
+                writer.append(frame)
+            arrays, step = self._weights
+            if arrays and self._weights_need_writing:
+                write_whole(writer.folder / format.WEIGHTS, format.encode_weights(arrays, step))
+                self._weights_need_writing = False
+            writer.write_header(self._make_header(self.status))
+        finally:
+            if self.status != "running":
+                writer.close()
+                self._writer = None
 
     def refresh(self) -> None:
         """Read whatever another process has added to the folder that this was opened from."""
         if self._reader and self.status == "running":
-            self._take(*self._reader.news())
+            header, new_frames = self._reader.read_new_frames()
+            self._update_from(header, new_frames)
+
+    def _latest_weights(self) -> _WeightsAtStep:
+        """Return the weights in memory or, if there are none, those now in the folder."""
+        if self._weights.arrays is None and self.folder:
+            path = self.folder / format.WEIGHTS
+            if path.exists():
+                return _WeightsAtStep(*format.decode_weights(read_whole(path)))
+        return self._weights
 
     def _open_folder(self, folder: Path) -> None:
         if not (folder / format.HEADER).exists():
             raise InputError(f"it has no {format.HEADER}, so it is not a run's folder")
-        self.folder, self._reader = folder, Reader(folder)
+        self.folder = folder
+        self._reader = Reader(folder)
         self.refresh()
-        extras = (folder / name for name in (format.NAME, format.FIXES))
-        self._take_extras({path.name: read_whole(path) for path in extras if path.exists()})
+        paths = [folder / format.NAME, folder / format.FIXES]
+        self._load_name_and_fixes({path.name: read_whole(path) for path in paths if path.exists()})
 
-    def _open_files(self, files: dict[str, bytes]) -> None:
+    def _open_zip(self, source: Path | IO[bytes]) -> None:
+        files = format.decode_zip(source)
         header = format.decode_header(files[format.HEADER])
-        frames, used = format.decode_frames(files[format.FRAMES], header)
-        if used < len(files[format.FRAMES]):
+        frames, decoded_bytes = format.decode_frames(files[format.FRAMES], header)
+        if decoded_bytes < len(files[format.FRAMES]):
             raise InputError(f"{format.FRAMES} is cut short or damaged")
-        self._take(header, frames)
-        if self.status == "running":
+        self._update_from(header, frames)
+        if self.status == "running":  # Nobody will add to a zip.
             self.recording.status = "stopped"
         if format.WEIGHTS in files:
-            self._weights = format.decode_weights(files[format.WEIGHTS])
-        self._take_extras(files)
+            self._weights = _WeightsAtStep(*format.decode_weights(files[format.WEIGHTS]))
+        self._load_name_and_fixes(files)
+        if isinstance(source, Path) and self.experiment:
+            # A zip names its data file without a folder, so look for that file beside the zip.
+            self.experiment = self.experiment.near(source.parent)
 
-    def _take_extras(self, files: dict[str, bytes]) -> None:
+    def _load_name_and_fixes(self, files: dict[str, bytes]) -> None:
         self.name = files.get(format.NAME, b"").decode(errors="replace")
         self.fixes = format.decode_fixes(files.get(format.FIXES) or b"[]")
 
-    def _take(self, header: format.Header, frames: list[Frame]) -> None:
-        self.experiment, self.created = header.experiment or header.task, header.created
+    def _update_from(self, header: format.Header, new_frames: list[Frame]) -> None:
+        self.experiment = header.experiment or header.task
+        self.created = header.created
         self.data_checksum = header.data_checksum
         self.recording.setup = header.setup
-        self.recording.frames.extend(frames)
+        self.recording.frames.extend(new_frames)
         self.recording.status = header.status
 
-    def _header(self, status: Status) -> format.Header:
+    def _make_header(self, status: Status) -> format.Header:
         return format.Header(
             created=self.created,
             status=status,
@@ -322,7 +371,8 @@ class RunRecord:
             setup=self.recording.setup,
         )
 
-    def _trained(self) -> Experiment:
+    def _require_experiment(self) -> Experiment:
+        """Return the settings of an MLP's run, or explain why another kind of run has no data."""
         if self.experiment is None:
             raise InputError("this run watched your own model; it keeps neither weights nor data")
         if isinstance(self.experiment, TaskSettings):
