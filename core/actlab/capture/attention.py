@@ -1,79 +1,145 @@
-"""The logits of attention on a sample of queries, whether it is written out or fused."""
+"""Works out the logits of attention on a sample of queries, whether it is written out or fused.
+
+A fused kernel never holds all its logits, and working them all out would cost as much as the
+attention itself. So only the sampled queries are multiplied with the keys again.
+"""
 
 import inspect
 import math
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from actlab.capture.padding import Mask
-from actlab.capture.passes import Call
+from actlab.capture.masks import Mask
+from actlab.capture.passes import Call, ForwardPass
 from actlab.capture.provenance import Origin
 from actlab.measure.heads import reduce_heads
+from actlab.measure.sampling import indices_on, sample_along, sample_indices
 
-EXAMPLES, QUERIES = 4, 32
-PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum"})
-FUSED = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
+SAMPLED_QUERIES = 256  # in all, for each head
+SAMPLED_EXAMPLES = 32  # at most, since the keys of each one are copied
 
-_MULTI_HEAD = inspect.signature(functional.multi_head_attention_forward)
+MATRIX_PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum"})
+FUSED_ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
+
+_MULTI_HEAD_SIGNATURE = inspect.signature(functional.multi_head_attention_forward)
 
 
-def is_softmax(call: Call, origin: Origin | None) -> bool:
-    """Whether it is a softmax over the last axis of a product of two signals."""
-    if call.name != "softmax" or not (origin and origin.made_by & PRODUCTS) or call.result.ndim < 3:
+def is_attention(call: Call, origin: Origin | None) -> bool:
+    """Tell whether a call is fused attention, or a softmax over the keys of `query @ key.T`.
+
+    `origin` is that of the call's first input.
+    """
+    if call.name in FUSED_ATTENTION:
+        return True
+    if call.name != "softmax" or origin is None or not origin.made_by & MATRIX_PRODUCTS:
         return False
-    return call.kwargs.get("dim", (*call.args[1:], -1)[0]) in (-1, call.result.ndim - 1)
+    ndim = call.result.ndim
+    return ndim >= 3 and call.argument(1, "dim", default=-1) in (-1, ndim - 1)
 
 
-def reduce(call: Call, examples: int, mask: Mask | None) -> Tensor:
-    """The fields of `HeadStats`, for such a softmax or a call of one of FUSED."""
-    if call.name == "softmax":
-        return _softmax(call.args[0] if call.args else call.kwargs["input"], examples, mask)
-    if call.name == "scaled_dot_product_attention":
-        return _dot_product(mask, *call.args, **call.kwargs)
-    return _multi_head(_MULTI_HEAD.bind(*call.args, **call.kwargs).arguments, mask)
-
-
-def _softmax(scores: Tensor, examples: int, mask: Mask | None) -> Tensor:
-    """Scores of three axes have their heads among the examples."""
-    if scores.ndim == 3:
-        whole = examples and len(scores) % examples == 0
-        scores = scores.unflatten(0, (examples if whole else len(scores), -1))
-    scores = scores.detach().flatten(1, -3)
-    return reduce_heads(_sample(scores).float(), _real(mask, scores))
-
-
-def _multi_head(given: dict[str, Any], mask: Mask | None) -> Tensor:
-    size, heads, bias = given["embed_dim_to_check"], given["num_heads"], given["in_proj_bias"]
-    packed = given["in_proj_weight"]
-    weights = (
-        (given["q_proj_weight"], given["k_proj_weight"]) if packed is None else packed.split(size)
-    )
-    query, key = (  # from (positions, examples, size)
-        functional.linear(x.detach().float(), weight.float(), None if b is None else b.float())
-        .view(len(x), -1, heads, size // heads)
-        .permute(1, 2, 0, 3)
-        for x, weight, b in zip(
-            (given["query"], given["key"]),
-            weights,
-            (None, None) if bias is None else bias.split(size),
-            strict=False,
+def measure_attention(current: ForwardPass, call: Call, path: str) -> None:
+    """Measure the heads in a call that `is_attention`, made by the module at `path`."""
+    padding = current.padding.mask
+    try:
+        with torch.no_grad():
+            reduced = _reduce(call, current.examples_at_entry, padding)
+    except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
+        # Fused attention also accepts subclasses of Tensor, which may support nothing else.
+        place = path or "the model"
+        current.unobserved.append(
+            f"The attention in {place} has a mask or inputs of a kind that cannot be read."
         )
-    )
-    added = None
-    if (pairs := given.get("attn_mask")) is not None:
-        added = _additive(pairs, barred=True)
-        added = added.view(-1, heads, *pairs.shape[1:]) if pairs.ndim == 3 else added
-    if (keys := given.get("key_padding_mask")) is not None:
-        keys = _additive(keys, barred=True).view(-1, 1, 1, keys.shape[-1])
-        added = keys if added is None else added + keys
-    return _dot_product(mask, query, key, attn_mask=added)
+        return
+    current.meter.add_heads(path or "attention", reduced)
 
 
-def _dot_product(
-    mask: Mask | None,
+def _reduce(call: Call, examples: int, padding: Mask | None) -> Tensor:
+    """Reduce a call to the fields of `HeadStats`. `examples` is the batch size."""
+    if call.name == "softmax":
+        return _reduce_softmax(call.argument(0, "input"), examples, padding)
+    if call.name == "scaled_dot_product_attention":
+        return _reduce_dot_product(padding, *call.args, **call.kwargs)
+    arguments = _MULTI_HEAD_SIGNATURE.bind(*call.args, **call.kwargs).arguments
+    return _reduce_multi_head(arguments, padding)
+
+
+class _QuerySample:
+    """Which queries of a batch are measured: some examples, and other positions in each of them."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        """Choose them for a tensor of shape (examples, heads, queries, ...)."""
+        self._shape = (tensor.shape[0], tensor.shape[2])
+        examples, positions = _choose_queries(*self._shape)
+        self._examples = indices_on(tensor.device, examples)[:, None]
+        self.positions = indices_on(tensor.device, positions)  # (sampled examples, sampled queries)
+
+    def of(self, tensor: Tensor) -> Tensor:
+        """Take them from a tensor of shape (examples, heads, queries, ...)."""
+        return tensor[self._examples, :, self.positions].transpose(1, 2)
+
+    def are_real(self, padding: Mask | None) -> Tensor | None:
+        """Tell which of them are not padding, or return None if the mask is of another sequence."""
+        if padding is None or padding.real.shape != self._shape:
+            return None
+        return padding.real.to(self.positions.device)[self._examples, self.positions]
+
+
+@lru_cache(maxsize=64)
+def _choose_queries(examples: int, queries: int) -> tuple[np.ndarray, np.ndarray]:
+    chosen_examples = sample_indices(examples, SAMPLED_EXAMPLES)
+    per_example = SAMPLED_QUERIES // len(chosen_examples)
+    seeds = range(len(chosen_examples))
+    return chosen_examples, np.stack([sample_indices(queries, per_example, seed) for seed in seeds])
+
+
+def _reduce_softmax(logits: Tensor, examples: int, padding: Mask | None) -> Tensor:
+    if logits.ndim == 3:  # (examples * heads, queries, keys), as `bmm` gives them
+        if not examples or len(logits) % examples:
+            examples = len(logits)
+        logits = logits.unflatten(0, (examples, -1))
+    logits = _with_head_axis(logits)
+    sample = _QuerySample(logits)
+    return reduce_heads(sample.of(logits).float(), sample.are_real(padding))
+
+
+def _reduce_multi_head(arguments: dict[str, Any], padding: Mask | None) -> Tensor:
+    """Reduce a call of `multi_head_attention_forward`, given its arguments by name."""
+    size, heads = arguments["embed_dim_to_check"], arguments["num_heads"]
+    if arguments["in_proj_weight"] is None:
+        query_weight, key_weight = arguments["q_proj_weight"], arguments["k_proj_weight"]
+    else:
+        query_weight, key_weight, _ = arguments["in_proj_weight"].split(size)
+    query_bias = key_bias = None
+    if arguments["in_proj_bias"] is not None:
+        query_bias, key_bias, _ = arguments["in_proj_bias"].float().split(size)
+    query = _project(arguments["query"], query_weight, query_bias, heads)
+    key = _project(arguments["key"], key_weight, key_bias, heads)
+
+    bias = None
+    pair_mask, key_mask = arguments.get("attn_mask"), arguments.get("key_padding_mask")
+    if pair_mask is not None:
+        bias = _as_bias(pair_mask, true_is_barred=True)
+        if bias.ndim == 3:  # (examples * heads, queries, keys)
+            bias = bias.view(-1, heads, *bias.shape[1:])
+    if key_mask is not None:
+        key_bias = _as_bias(key_mask, true_is_barred=True).view(-1, 1, 1, key_mask.shape[-1])
+        bias = key_bias if bias is None else bias + key_bias
+    return _reduce_dot_product(padding, query, key, attn_mask=bias)
+
+
+def _project(x: Tensor, weight: Tensor, bias: Tensor | None, heads: int) -> Tensor:
+    """Project (positions, examples, features) to (examples, heads, positions, head size)."""
+    projected = functional.linear(x.detach().float(), weight.float(), bias)
+    return projected.view(len(x), -1, heads, len(weight) // heads).permute(1, 2, 0, 3)
+
+
+def _reduce_dot_product(
+    padding: Mask | None,
     query: Tensor,
     key: Tensor,
     value: Any = None,
@@ -83,48 +149,41 @@ def _dot_product(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """Takes the arguments of `scaled_dot_product_attention`."""
-    query, key = _with_heads(query), _with_heads(key)
-    shape = (*query.shape[:3], key.shape[2])
-    keys = key.expand(len(query), *key.shape[1:])[_some(len(query), EXAMPLES)].float()
-    keys = keys.repeat_interleave(query.shape[1] // key.shape[1], dim=1)
-    logits = _sample(query).float() @ keys.mT * (scale or 1 / math.sqrt(query.shape[-1]))
-    if attn_mask is not None:
-        pairs = (
-            _with_heads(attn_mask) if attn_mask.ndim > 3 or shape[1] == 1 else attn_mask.detach()
-        )
-        logits += _additive(_sample(pairs.expand(shape)), barred=False)
-    if is_causal:
-        places = torch.arange(max(shape[2:]), device=logits.device)
-        later = places[: shape[3]] > places[: shape[2], None][_some(shape[2], QUERIES)]
-        logits.masked_fill_(later, -torch.inf)
-    return reduce_heads(logits, _real(mask, query))
+    """Reduce a call of `scaled_dot_product_attention`, whose arguments follow `padding`."""
+    query, key = _with_head_axis(query), _with_head_axis(key)
+    examples, heads, queries, head_size = query.shape
+    keys = key.shape[2]
+    sample = _QuerySample(query)
+
+    key = sample_along(key.expand(examples, -1, -1, -1), 0, SAMPLED_EXAMPLES).float()
+    key = key.repeat_interleave(heads // key.shape[1], dim=1)  # heads may share their keys
+    logits = sample.of(query).float() @ key.mT * (scale or 1 / math.sqrt(head_size))
+
+    # `causal_upper_left` and `causal_lower_right` give a tensor with no values, but a variant.
+    variant = getattr(attn_mask, "variant", None)
+    if is_causal or variant is not None:
+        last_open_key = sample.positions[:, None, :, None]
+        if variant is not None and variant.name == "LOWER_RIGHT":  # the last query sees every key
+            last_open_key = last_open_key + (keys - queries)
+        logits.masked_fill_(torch.arange(keys, device=logits.device) > last_open_key, -torch.inf)
+    if attn_mask is not None and variant is None:
+        if attn_mask.ndim > 3 or heads == 1:  # otherwise its axes line up from the right
+            attn_mask = _with_head_axis(attn_mask)
+        sampled_mask = sample.of(attn_mask.expand(examples, heads, queries, keys))
+        logits += _as_bias(sampled_mask, true_is_barred=False)
+    return reduce_heads(logits, sample.are_real(padding))
 
 
-def _with_heads(tensor: Tensor) -> Tensor:
-    """(examples, heads, positions, size)."""
+def _with_head_axis(tensor: Tensor) -> Tensor:
+    """Reshape to (examples, heads, positions, size). Fewer axes mean that there is one head."""
     tensor = tensor.detach()
-    return tensor.flatten(1, -3) if tensor.ndim > 3 else tensor.reshape(-1, 1, *tensor.shape[-2:])
+    if tensor.ndim > 3:
+        return tensor.flatten(1, -3)
+    return tensor.reshape(-1, 1, *tensor.shape[-2:])
 
 
-def _additive(mask: Tensor, *, barred: bool) -> Tensor:
-    """`barred` is what a mask of booleans holds where attention may not go."""
-    return (
-        mask.float() if mask.is_floating_point() else torch.where(mask == barred, -torch.inf, 0.0)
-    )
-
-
-def _some(length: int, most: int) -> slice:
-    """Evenly spaced, up to the last."""
-    stride = -(-length // most)
-    return slice((length - 1) % stride, None, stride)
-
-
-def _sample(tensor: Tensor) -> Tensor:
-    return tensor[_some(len(tensor), EXAMPLES), :, _some(tensor.shape[2], QUERIES)]
-
-
-def _real(mask: Mask | None, queries: Tensor) -> Tensor | None:
-    if mask is None or mask.real.shape != (len(queries), queries.shape[2]):
-        return None
-    return _sample(mask.real[:, None])[:, 0].to(queries.device)
+def _as_bias(mask: Tensor, *, true_is_barred: bool) -> Tensor:
+    """Turn a mask into what is added to the logits. A mask of floats is that already."""
+    if mask.is_floating_point():
+        return mask.float()
+    return torch.where(mask == true_is_barred, -torch.inf, 0.0)

@@ -64,6 +64,7 @@ class Finder:
         self._expressions = Expressions(current.provenance)
         self.nonlinear = nonlinear  # whether any activation has been met in this model
         self._codes: set[str] = set()  # weights of whose outputs only the largest are kept
+        self._ranked: dict[int, bool] = {}
         self._stacks: set[str] = set()  # weights of several layers, which are applied at once
 
     def before(self, call: Call, place: Place, *, in_place: bool) -> Step | None:
@@ -190,7 +191,7 @@ class Finder:
             axis=pre.axis, pre_activation=False, inline="", squashed=True, direct=False,
             first_row=-1, sites=origin.sites - without | {site},
         )  # fmt: skip
-        self._pass.enlist(site, pre.origin, outside=place.path is None)
+        self._pass.add_site(site, pre.origin, outside_model=place.path is None)
 
     def _gated(self, factors: list[Tensor]) -> Expression | None:
         """The product of an activation's output with another layer's, as in SwiGLU."""
@@ -213,7 +214,9 @@ class Finder:
         if reads and origin.inline in SELECTIONS and not measured:
             self._measure_code(tensor, origin, place)
         if pools:
-            self._pass.fed |= (self._provenance.get(tensor) or origin).sites & self._pass.tentative
+            self._pass.read_by_layer |= (
+                self._provenance.get(tensor) or origin
+            ).sites & self._pass.hidden_only_if_read
         statistic = not reads and 4 * result.numel() < tensor.numel()
         if held and (not held.root.bent or (held.bends and not (statistic and held.parts))):
             self._release(held.root)
@@ -247,7 +250,7 @@ class Finder:
         inner = frozenset(part.pre.site for part in held.parts)
         for part in held.parts:
             part.settled = True
-        self._pass.supersede(inner, pre.site)
+        self._pass.merge_sites(inner, pre.site)
         self._enlist(pre, tensor, place, without=inner)
         activated = gate.parts[0].result if gate.plain else gate_output
         self._measure(pre, activated, tensor if as_product else activated, feeds, lane=tensor)
@@ -264,9 +267,9 @@ class Finder:
             pre.node = None
             self._codes.discard(origin.weight)
             inner = frozenset(site for site in origin.sites if site.weight == origin.weight)
-            self._pass.supersede(inner, pre.site)
+            self._pass.merge_sites(inner, pre.site)
             self._enlist(pre, tensor, place, without=inner)
-            feed = origin._replace(direct=self._pass.ranked.get(origin.order, False))
+            feed = origin._replace(direct=self._ranked.get(origin.order, False))
             self._measure(pre, tensor, tensor, (feed,), code=True)
 
     def _settle(self, applied: Applied, lane: Tensor | None = None) -> None:
@@ -290,7 +293,7 @@ class Finder:
         if not self._index.wanted(pre.site):
             self._pass.left_out.add(pre.site)
         elif pre.site not in self._pass.detail.skipped:
-            self._pass.measure(pre, activated, output, code=code)
+            self._pass.measure(pre, activated, output, is_code=code)
             if pre.site.weight in self._stacks:
                 self._pass.unobserved.append(
                     f"The experts in {pre.site.weight} run as one operation and are measured "
@@ -316,15 +319,11 @@ class Finder:
             self._provenance.get(inputs[0]) if inputs else None,
         )
         if name in SELECTIONS and first and first.order:
-            current.ranked[first.order] = first.direct or bool(first.sites)
+            self._ranked[first.order] = first.direct or bool(first.sites)
             if name == "topk" and first.units > LARGE_CODE and inputs[0].shape[-1] == first.units:
                 self._codes.add(first.weight)
-        if (name in attention.FUSED or attention.is_softmax(call, first)) and self._index.wants(
-            path
-        ):
-            with torch.no_grad():
-                reduced = attention.reduce(call, current.first_examples, current.padding.mask)
-            current.meter.add_heads(path or "attention", reduced)
+        if attention.is_attention(call, first) and self._index.wants(path):
+            attention.measure_attention(current, call, path)
         elif name in recurrent.NAMES:
             self._read_by_layer(inputs, "", -1)
             self.nonlinear = True
@@ -342,7 +341,7 @@ class Finder:
         site = Site(
             path, found.name, weight.weight, gate.pre.shape[-1], True, gate.first_row, gate.label
         )
-        self._pass.enlist(site, None, outside=False)
+        self._pass.add_site(site, None, outside_model=False)
         self._pass.gates |= {site} if found.name != "relu" else set()
         self._provenance.residual.add(site)
         out = found.function(gate.pre)
@@ -380,7 +379,7 @@ class Finder:
             origin = self._provenance.get(tensor)
             if not origin or not origin.order:
                 continue
-            self._pass.fed |= origin.sites
+            self._pass.read_by_layer |= origin.sites
             self._pass.wires.read(tensor, weight, axis)
             if origin.inline and tensor.is_floating_point() and origin.inline not in SELECTIONS:
                 self._pass.unobserved.append(
@@ -394,7 +393,7 @@ class Finder:
     def _measure_linear(self, tensor: Tensor, place: Place) -> None:
         """Two layers in a row, which count only in a model without any activation."""
         if pre := self.pre_activation(sites.identity(), tensor, place, copy=False):
-            self._pass.enlist(pre.site, pre.origin, outside=False)
-            self._pass.fed.add(pre.site)
+            self._pass.add_site(pre.site, pre.origin, outside_model=False)
+            self._pass.read_by_layer.add(pre.site)
             if self._index.wanted(pre.site):
                 self._pass.measure(pre, tensor, tensor)

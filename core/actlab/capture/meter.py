@@ -1,27 +1,30 @@
 """Reduces what a pass shows on its own device, and reads it all back at once."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from itertools import islice
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from actlab.measure.device import norm_of, read
+from actlab.measure.device import norm_of, read_nested
 from actlab.measure.heads import HeadStats
 from actlab.measure.layer import GradientStats, LayerStats
-from actlab.measure.reduce import Reduction, gram_of, rank_of, reduce_layers, some_rows
+from actlab.measure.reduce import Reduction, gram_of, rank_of, reduce_layers
+from actlab.measure.sampling import RowReservoir, sample_stack_rows
 from actlab.recording import Curve
 
-RANK_ROWS = 128  # the cost grows with their cube
-SMALL = 1 << 15  # entries; such layers wait, to be reduced together
-WAITING = 1 << 20
+RANK_ROWS = 128  # the cost of a rank grows with their cube
+SMALL_LAYER = 1 << 15  # entries; reducing such a layer is mostly overhead, so it waits for others
+MOST_WAITING = 1 << 20  # entries of small layers, which bounds the memory that their copies take
 
 
 @dataclass
 class Readings:
-    """What a meter has read, by the keys that it was given."""
+    """The statistics that a `Meter` has read back, under the keys that it was given."""
 
     layers: dict[Hashable, LayerStats] = field(default_factory=dict)
     gradients: dict[Hashable, GradientStats] = field(
@@ -30,91 +33,160 @@ class Readings:
     heads: dict[str, HeadStats] = field(default_factory=dict)
 
 
+class _WaitingLayer(NamedTuple):
+    """A small layer that has not been reduced yet."""
+
+    curve: Curve
+    exact_zeros: bool
+    copies: list[Tensor]  # one for each time that it ran: (2, rows, units), the outputs second
+
+
+class _GradientNorms(NamedTuple):
+    """One gradient, reduced on its device to what `GradientStats` needs."""
+
+    key: Hashable
+    norm: Tensor
+    entries: int
+    unit_norm: Tensor
+    unit_entries: int
+
+
 class Meter:
-    """Nothing that is added makes the caller wait for the device."""
+    """Collects the measurements of one pass. Only `read` makes the caller wait for the device.
+
+    A key stands for a layer. One that is added several times, as in a loop, has its rows merged.
+    """
 
     def __init__(self, *, histograms: bool, rank: bool) -> None:
-        self._histograms, self._rank = histograms, rank
-        self._reduced: list[tuple[list[Hashable], Reduction]] = []
-        self._small: dict[Hashable, tuple[Curve, bool, list[Tensor]]] = {}
-        self._waiting = 0
-        self._grams: dict[Hashable, Tensor] = {}
-        self._gradients: list[tuple[Hashable, Tensor, Tensor, int, int]] = []
+        self._histograms = histograms
+        self._rank = rank
+        self.codes: set[Hashable] = set()  # the keys of sparse codes
+        self._reductions: list[tuple[list[Hashable], Reduction]] = []  # with each layer's key
+        self._waiting: dict[Hashable, _WaitingLayer] = {}
+        self._waiting_entries = 0
+        self._rank_samples: dict[Hashable, RowReservoir] = {}
+        self._gradients: list[_GradientNorms] = []
         self._heads: list[tuple[str, Tensor]] = []
 
     def add(self, key: Hashable, pre: Tensor, out: Tensor, curve: Curve, exact_zeros: bool) -> None:
-        """Stacks of one layer."""
-        if pre.numel() > SMALL:
+        """Measure one layer. The arguments are those of `reduce_layers`, with stacks of one."""
+        if pre.numel() > SMALL_LAYER:
             self._reduce([key], pre, out, curve, exact_zeros)
             return
-        rows = torch.cat([pre, out]).transpose(2, 3).flatten(1, 2)  # a copy, which stays as it is
-        self._small.setdefault(key, (curve, exact_zeros, []))[2].append(rows)
-        self._waiting += pre.numel()
-        if self._waiting > WAITING:
-            self._reduce_small()
+        # The model may go on to overwrite its tensors, so this has to be a copy.
+        copy = torch.cat([pre, out]).transpose(2, 3).flatten(1, 2)
+        self._waiting.setdefault(key, _WaitingLayer(curve, exact_zeros, [])).copies.append(copy)
+        self._waiting_entries += pre.numel()
+        if self._waiting_entries > MOST_WAITING:
+            self._reduce_waiting()
 
     def add_gradient(
-        self, key: Hashable, gradient: Tensor | None, axis: int, real: float = 1
+        self, key: Hashable, gradient: Tensor | None, axis: int, real_rows: Tensor | None = None
     ) -> None:
-        """Examples lie along the first axis, and units along `axis`. `real` is the share of the
-        positions that are not padding."""
-        if gradient is not None:
-            totals = gradient = gradient.detach()
-            size = total = norm_of(gradient)
-            if positions := [a for a in range(1, gradient.ndim) if a != axis % gradient.ndim]:
-                total = norm_of(totals := gradient.sum(positions, dtype=torch.float32))
-            self._gradients.append(
-                (key, size, total, round(gradient.numel() * real), totals.numel())
-            )
+        """Measure a gradient that has examples along its first axis, and units along `axis`.
+
+        `real_rows` lists the rows that are not padding, numbered as by `as_rows`.
+        """
+        if gradient is None:
+            return
+        gradient = gradient.detach()
+        entries = gradient.numel()
+        if real_rows is not None:
+            gradient = _zero_other_rows(gradient, axis, real_rows)
+            entries = len(real_rows) * gradient.shape[axis]
+        norm = norm_of(gradient)
+        unit_totals, unit_norm = gradient, norm
+        position_axes = [dim for dim in range(1, gradient.ndim) if dim != axis % gradient.ndim]
+        if position_axes:
+            unit_totals = gradient.sum(position_axes, dtype=torch.float32)
+            unit_norm = norm_of(unit_totals)
+        self._gradients.append(_GradientNorms(key, norm, entries, unit_norm, unit_totals.numel()))
 
     def clear_gradients(self) -> None:
         self._gradients.clear()
 
     def add_heads(self, name: str, reduced: Tensor) -> None:
+        """Keep the result of `reduce_heads` for the attention layer of this name."""
         self._heads.append((name, reduced))
 
     def read(self) -> Readings:
-        self._reduce_small()
-        tensors = [tensor for _, own in self._reduced for tensor in own.tensors]
-        tensors += [tensor for own in self._gradients for tensor in own[1:3]]
-        tensors += [*self._grams.values(), *(tensor for _, tensor in self._heads)]
-        arrays, found = iter(read(tensors)), Readings()
-        for keys, reduction in self._reduced:
-            each = reduction.stats(list(islice(arrays, len(reduction.tensors))))
-            for key, new in zip(keys, each, strict=True):
-                if (stats := found.layers.setdefault(key, new)) is not new:
-                    stats.merge(new)
-        for key, _, _, entries, units in self._gradients:
-            size, total = (float(next(arrays)) for _ in range(2))
-            size, total = (own if own < float("inf") else float("nan") for own in (size, total))
-            found.gradients[key].merge(GradientStats(size * size, entries, total * total, units))
-        for key in self._grams:
-            found.layers[key].rank = rank_of(next(arrays))
-        for name, _ in self._heads:
-            heads = HeadStats(*next(arrays))
-            known = found.heads.setdefault(name, heads)
-            if known is not heads and len(known.queries) == len(heads.queries):
-                known.merge(heads)
-        return found
+        """Bring everything back, in one transfer from each device."""
+        self._reduce_waiting()
+        layer_arrays, gradient_norms, grams, head_arrays = read_nested(
+            [
+                [reduction.tensors for _, reduction in self._reductions],
+                [(gradient.norm, gradient.unit_norm) for gradient in self._gradients],
+                {key: gram_of(sample.rows) for key, sample in self._rank_samples.items()},
+                [reduced for _, reduced in self._heads],
+            ]
+        )
+        self._rank_samples.clear()
+
+        readings = Readings(layers=self._merged_layers(layer_arrays))
+        for key in self.codes:
+            # On a few rows, most units of a code are zero, and would pass for copies of each other.
+            readings.layers[key].sample.fill(np.nan)
+        for key, gram in grams.items():
+            readings.layers[key].rank = rank_of(gram)
+        for gradient, (norm, unit_norm) in zip(self._gradients, gradient_norms, strict=True):
+            stats = GradientStats(
+                squares=_square_or_nan(float(norm)),
+                entries=gradient.entries,
+                unit_squares=_square_or_nan(float(unit_norm)),
+                unit_entries=gradient.unit_entries,
+            )
+            readings.gradients[gradient.key].merge(stats)
+        for (name, _), fields in zip(self._heads, head_arrays, strict=True):
+            heads = HeadStats(*fields)
+            if name not in readings.heads:
+                readings.heads[name] = heads
+            elif len(readings.heads[name].queries) == len(heads.queries):  # as many heads
+                readings.heads[name].merge(heads)
+        return readings
+
+    def _merged_layers(self, layer_arrays: list[list[np.ndarray]]) -> dict[Hashable, LayerStats]:
+        layers: dict[Hashable, LayerStats] = {}
+        for (keys, reduction), arrays in zip(self._reductions, layer_arrays, strict=True):
+            for key, stats in zip(keys, reduction.stats(arrays), strict=True):
+                if key in layers:
+                    layers[key].merge(stats)
+                else:
+                    layers[key] = stats
+        return layers
 
     def _reduce(
-        self, keys: list, pre: Tensor, out: Tensor, curve: Curve, exact_zeros: bool
+        self, keys: list[Hashable], pre: Tensor, out: Tensor, curve: Curve, exact_zeros: bool
     ) -> None:
-        reduced = reduce_layers(
-            pre, out, curve, histograms=self._histograms, exact_zeros=exact_zeros
+        """Reduce stacks that have one layer for each key."""
+        reduction = reduce_layers(
+            pre, out, curve, histograms=self._histograms, exact_zeros=exact_zeros, shuffled=False
         )
-        self._reduced.append((keys, reduced))
-        for key, rows in zip(keys, some_rows(out, RANK_ROWS), strict=True) if self._rank else ():
-            if key not in self._grams:
-                self._grams[key] = gram_of(rows)
+        self._reductions.append((keys, reduction))
+        if self._rank:
+            for key, sample in zip(keys, sample_stack_rows(out, RANK_ROWS), strict=True):
+                reservoir = self._rank_samples.setdefault(key, RowReservoir(RANK_ROWS))
+                reservoir.add(sample, population=sum(reduction.chunk_rows))
 
-    def _reduce_small(self) -> None:
-        alike: dict[tuple, list[tuple[Hashable, Tensor]]] = defaultdict(list)
-        for key, (curve, exact_zeros, parts) in self._small.items():
-            rows = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-            alike[id(curve), exact_zeros, rows.shape, rows.dtype, rows.device].append((key, rows))
-        for group in alike.values():
-            keys, stacks = zip(*group, strict=True)
-            pre, out = torch.stack(stacks, dim=1)[..., None]
-            self._reduce(list(keys), pre, out, *self._small[keys[0]][:2])
-        self._small, self._waiting = {}, 0
+    def _reduce_waiting(self) -> None:
+        """Reduce the small layers, with all that are alike in one stack."""
+        groups: dict[tuple, dict[Hashable, Tensor]] = defaultdict(dict)
+        for key, (curve, exact_zeros, copies) in self._waiting.items():
+            rows = copies[0] if len(copies) == 1 else torch.cat(copies, dim=1)
+            groups[id(curve), exact_zeros, rows.shape, rows.dtype, rows.device][key] = rows
+        for group in groups.values():
+            keys = list(group)
+            first = self._waiting[keys[0]]
+            pre, out = torch.stack(list(group.values()), dim=1)[..., None]
+            self._reduce(keys, pre, out, first.curve, first.exact_zeros)
+        self._waiting = {}
+        self._waiting_entries = 0
+
+
+def _zero_other_rows(tensor: Tensor, axis: int, rows: Tensor) -> Tensor:
+    row_shape = tensor.movedim(axis, -1).shape[:-1]
+    is_kept = rows.new_zeros(row_shape.numel(), dtype=torch.bool).index_fill_(0, rows, True)
+    return torch.where(is_kept.view(row_shape).unsqueeze(axis), tensor, 0)
+
+
+def _square_or_nan(norm: float) -> float:
+    return norm * norm if math.isfinite(norm) else math.nan

@@ -1,111 +1,142 @@
-"""Which positions of a batch of sequences are real, and which are padding."""
+"""Finds padding masks among modules' arguments, and tracks which one is in force."""
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from actlab import private_torch
+from actlab.capture.masks import MASK_ARGUMENTS, Mask, per_position, read_mask
 
-# The usual arguments, and whether each is true at real positions. A decoder's own come first.
-MASKS = {
-    "decoder_attention_mask": True,
-    "tgt_key_padding_mask": False,
-    "attention_mask": True,
-    "src_key_padding_mask": False,
-    "key_padding_mask": False,
-    "padding_mask": False,
-}
-OTHER_SEQUENCE = ("encoder_hidden_states", "memory")
+# A module that gets one of these is a decoder, and works on another sequence than its encoder.
+ENCODER_OUTPUT_ARGUMENTS = ("encoder_hidden_states", "memory")
 
-MaskOf = Callable[..., Tensor | None]  # of the model's arguments: true at real positions
-
-
-@dataclass(eq=False)
-class Mask:
-    """True at the real positions of (examples, positions)."""
-
-    real: Tensor
-    time_first: bool = False  # settles it where there are as many examples as positions
-
-    @cached_property
-    def _rows(self) -> Tensor:
-        return self.real.flatten().nonzero().flatten()
-
-    @cached_property
-    def _rows_by_time(self) -> Tensor:
-        return self.real.T.flatten().nonzero().flatten()
-
-    def rows(self, tensor: Tensor, axis: int) -> Tensor | None:
-        """The real rows of a tensor with units along `axis`. None if all are, or it is no fit."""
-        shape, own = tuple(tensor.movedim(axis, -1).shape[:-1]), tuple(self.real.shape)
-        if len(own) == 2 and shape == own[::-1] and (self.time_first or shape != own):
-            rows = self._rows_by_time
-        elif shape in (own, (self.real.numel(),)):
-            rows = self._rows
-        else:
-            return None
-        return rows.to(tensor.device) if len(rows) < self.real.numel() else None
+# The user's `mask=`. It gets the model's arguments, and its result is true at real positions.
+MaskOf = Callable[..., Tensor | None]
 
 
 class Padding:
-    """The mask in force in each module that is running. One holds for all that its module calls."""
+    """Tracks the padding mask of each module that is running, during one pass.
 
-    def __init__(self, chosen: MaskOf | None) -> None:
-        self._chosen = chosen
-        self._scopes: list[Mask | None] = []
-        self._known: dict[int, tuple[Tensor, Mask]] = {}  # each is read from its device only once
+    A module's mask holds for all the modules that it calls, unless they get their own. If the user
+    gave `mask=`, that holds everywhere.
+    """
+
+    def __init__(self, user_mask: MaskOf | None) -> None:
+        self._user_mask = user_mask
+        self._masks: list[Mask | None] = []  # by the depth of the module, the outermost first
+        # The masks that have been read, by the `id` of their tensor, since reading one waits for
+        # the device. Holding the tensor keeps its `id` from being used again.
+        self._documented: dict[int, tuple[Tensor, Mask]] = {}
+        self._inferred: dict[int, tuple[Tensor, Mask]] = {}
 
     @property
     def mask(self) -> Mask | None:
-        return self._scopes[-1] if self._scopes else None
+        """The mask of the innermost module that is running."""
+        return self._masks[-1] if self._masks else None
 
     def enter(self, module: nn.Module, args: tuple, depth: int) -> None:
-        """From inside the hook that reports a module, which has `depth` others around it."""
-        del self._scopes[depth:]
+        """Note that a module starts, inside `depth` others. Call this from its forward pre-hook."""
+        del self._masks[depth:]
+        is_outermost = depth == 0
         mask = self.mask
-        if self._chosen and not depth:
-            real = self._chosen(*args, **private_torch.hooked_kwargs())
-            mask = None if real is None else Mask(real.bool())
-        elif not self._chosen and ((names := _arguments_of(module)) or not depth):
-            given = dict(zip(names, args, strict=False)) | private_torch.hooked_kwargs()
-            mask = self._given(module, given | _packed(args))
-            if isinstance(module, nn.MultiheadAttention) and depth:
-                attends_to_itself = given.get("query") is given.get("key")
-                mask = self._scopes[-1] = mask if attends_to_itself else self.mask
+        if self._user_mask:
+            if is_outermost:
+                real = self._user_mask(*args, **private_torch.hooked_kwargs())
+                mask = None if real is None else Mask(real.bool())
+        elif is_outermost or _argument_names(module):
+            arguments = _arguments_by_name(module, args)
+            mask = self._mask_among(arguments, module, is_outermost)
+            if isinstance(module, nn.MultiheadAttention) and not is_outermost:
+                if arguments.get("query") is arguments.get("key"):
+                    # The mask of self-attention also holds for the rest of the block around it.
+                    self._masks[-1] = mask
+                else:  # it marks the keys, which are of another sequence
+                    mask = self.mask
         if mask and isinstance(module, nn.MultiheadAttention):
             mask.time_first = not module.batch_first
-        self._scopes.append(mask)
+        self._masks.append(mask)
 
     def leave(self, depth: int) -> None:
-        del self._scopes[depth:]
+        """Note that only `depth` modules are still running."""
+        del self._masks[depth:]
 
-    def _given(self, module: nn.Module, given: dict[str, Any]) -> Mask | None:
-        name = next((name for name in MASKS if isinstance(given.get(name), Tensor)), None)
-        if name is None:  # a decoder without a mask of its own does not take the encoder's
-            return None if any(given.get(n) is not None for n in OTHER_SEQUENCE) else self.mask
-        if (mask := given[name]).ndim != 2:  # already spread over pairs of positions
+    def _mask_among(
+        self, arguments: dict[str, Any], module: nn.Module, is_outermost: bool
+    ) -> Mask | None:
+        """Return the mask that holds in a module with these arguments."""
+        names = [name for name in MASK_ARGUMENTS if isinstance(arguments.get(name), Tensor)]
+        if not names:
+            is_decoder = any(arguments.get(name) is not None for name in ENCODER_OUTPUT_ARGUMENTS)
+            return None if is_decoder else self.mask
+        name, tensor = names[0], arguments[names[0]]
+        is_documented = _has_documented_convention(module, name)
+        # Inside a model, a mask that is spread over pairs of positions was most likely made from
+        # the one in force. In `transformers`, it may also be the encoder's, inside a decoder.
+        if tensor.ndim != 2 and (self.mask or (is_documented and not is_outermost)):
             return self.mask
-        if id(mask) not in self._known:
-            self._known[id(mask)] = mask, Mask(mask > 0 if MASKS[name] else mask == 0)
-        return self._known[id(mask)][1]
+
+        if id(tensor) in self._documented:
+            return self._documented[id(tensor)][1]
+        if is_documented and tensor.ndim == 2 and not _may_be_additive(name, tensor):
+            mask = Mask(tensor > 0 if MASK_ARGUMENTS[name] else tensor == 0)
+            self._documented[id(tensor)] = tensor, mask
+            return mask
+        return self._infer(name, tensor, arguments)
+
+    def _infer(self, name: str, tensor: Tensor, arguments: dict[str, Any]) -> Mask | None:
+        """Read a mask whose convention is not known."""
+        if id(tensor) not in self._inferred:
+            values = per_position(tensor)
+            if values is None:
+                return self.mask
+            inputs = [
+                value
+                for other_name, value in arguments.items()
+                if isinstance(value, Tensor) and other_name not in MASK_ARGUMENTS
+            ]
+            self._inferred[id(tensor)] = tensor, read_mask(name, values, inputs)
+        mask = self._inferred[id(tensor)][1]
+        if mask.doubt and self.mask and self.mask.real.shape == mask.real.shape:
+            return self.mask  # an outer module got the same mask in a form that could be read
+        return mask
 
 
-def _arguments_of(module: nn.Module) -> tuple[str, ...]:
-    return () if isinstance(module, ScriptModule) else _arguments(type(module).forward)
+def _has_documented_convention(module: nn.Module, name: str) -> bool:
+    """Tell whether the module's `forward` is a library's, which uses `name` in its usual sense."""
+    if isinstance(module, ScriptModule):
+        return False
+    library = (getattr(type(module).forward, "__module__", None) or "").partition(".")[0]
+    if library == "torch":
+        return name.endswith("key_padding_mask")
+    return library == "transformers" and name.endswith("attention_mask")
+
+
+def _may_be_additive(name: str, mask: Tensor) -> bool:
+    """Where nonzero usually marks real positions, a mask of floats may mean the opposite."""
+    return bool(MASK_ARGUMENTS[name]) and mask.is_floating_point()
+
+
+def _arguments_by_name(module: nn.Module, args: tuple) -> dict[str, Any]:
+    """Name the arguments of the module that is starting. A batch may be one dict of them."""
+    arguments = dict(zip(_argument_names(module), args, strict=False))
+    arguments |= private_torch.hooked_kwargs()
+    if len(args) == 1 and hasattr(args[0], "keys"):
+        arguments |= dict(args[0])
+    return arguments
+
+
+def _argument_names(module: nn.Module) -> tuple[str, ...]:
+    """Return the names of the arguments of `forward` if one of them is a mask, or else none."""
+    if isinstance(module, ScriptModule):
+        return ()
+    return _argument_names_of(type(module).forward)
 
 
 @lru_cache(maxsize=1024)
-def _arguments(forward: Callable) -> tuple[str, ...]:
-    """Their names, if one of them is a mask."""
+def _argument_names_of(forward: Callable) -> tuple[str, ...]:
     names = tuple(inspect.signature(forward).parameters)[1:]
-    return names if MASKS.keys() & set(names) else ()
-
-
-def _packed(args: tuple) -> dict[str, Any]:
-    """A batch that is given as one dict."""
-    return dict(args[0]) if len(args) == 1 and hasattr(args[0], "keys") else {}
+    return names if MASK_ARGUMENTS.keys() & set(names) else ()

@@ -1,4 +1,4 @@
-"""What one forward pass showed, and the gradients that came back to it."""
+"""The record of one forward pass, and of the gradients that came back to it."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from actlab.capture.modules import ModuleIndex
 from actlab.capture.padding import Padding
 from actlab.capture.provenance import Origin, PreActivation, Provenance
 from actlab.capture.sites import Site
-from actlab.capture.tensors import as_rows, as_stack, subsample, tensors_in
+from actlab.capture.tensors import as_rows, as_stack, tensors_in
 from actlab.capture.wiring import Wires
 from actlab.measure.curve import slope
 from actlab.measure.device import largest_size
@@ -24,53 +24,74 @@ from actlab.measure.layer import GradientStats, LayerStats
 from actlab.measure.task import mean_cosine
 from actlab.private_torch import hooked_kwargs
 
-COSINE_ENTRIES = 1 << 16
+COSINE_LEAST_SIZE = 4  # examples, and outputs for each; with fewer, `output_cosine` is missing
+OUTPUT_KEY = None  # under which the meter keeps the output layer's gradient
 
 Guard = Callable[[Callable], Callable]  # wraps each hook, to keep it untraced and catch its faults
 
 
 @dataclass(frozen=True)
 class Detail:
-    """What to measure. A frame needs gradients and ranks of one pass only."""
+    """Says what a pass should measure. A frame needs the gradients and ranks of one pass only."""
 
     gradients: bool = False
     rank: bool = False
     layers: bool = True  # without it, only what goes into the model and comes out is followed
-    skipped: frozenset[Site] = frozenset()  # that have had rows enough
+    skipped: frozenset[Site] = frozenset()  # layers that have been measured on enough rows
 
 
 class Call(NamedTuple):
-    """One call of a module or a torch function that has returned."""
+    """One call of a module or a torch function. `result` is None until it has returned."""
 
-    name: str
+    name: str  # of the function, less leading and trailing underscores; or "module"
     func: Callable
     args: tuple
     kwargs: dict
     result: Any
 
+    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+        """Return an argument that may have been given by position or by keyword."""
+        if keyword in self.kwargs:
+            return self.kwargs[keyword]
+        return self.args[position] if position < len(self.args) else default
+
 
 class ForwardPass:
-    """One batch's way through the model. A subclass can follow more of it through `on_*`."""
+    """All that is learnt from one batch's way through the model.
+
+    The `Tracer` and its `Finder` fill it in. A subclass can follow more through the `on_*` methods.
+    `layers`, `heads` and `output_gradient` read the device once and keep the result, so use them
+    only when the pass and its backward pass are over.
+    """
 
     def __init__(self, first: nn.Module, index: ModuleIndex, detail: Detail, guard: Guard) -> None:
-        self.first, self.detail, self.guard = first, detail, guard
+        self.first = first  # the module that started the pass: the model, or a part of it
+        self.detail = detail
+        self.guard = guard
         self.provenance = Provenance(index.name_of)
-        self.padding, self.wires = Padding(index.mask), Wires(self.provenance)
+        self.padding = Padding(index.mask)
+        self.wires = Wires(self.provenance)
         self.meter = Meter(histograms=detail.gradients or detail.rank, rank=detail.rank)
-        self.examples = self.first_examples = 0  # the second is known before the model returns
-        self.unobserved: list[str] = []
-        self.left_out: set[Site] = set()  # by the user's filter
+
+        self.examples = 0  # the batch size, once the model has returned
+        self.examples_at_entry = 0  # the same, as far as it could be told when the model started
         self.ended = False  # whether the whole model has returned
-        self.output: Tensor | None = None  # of the latest layer
-        self.output_weight, self._output_axis = "", -1
+        self.unobserved: list[str] = []  # sentences for the user
+
+        # The latest linear layer or convolution, which is the output layer once the pass is over.
+        self.output: Tensor | None = None
+        self.output_weight = ""
+        self._output_axis = -1
         self.output_cosine = math.nan
         self.output_peak = math.nan
-        self.fed: set[Site] = set()  # sites that another layer reads
-        self.final: set[Site] = set()  # sites that reach the output
-        self.gates: set[Site] = set()  # sites that scale another signal
-        self.tentative: set[Site] = set()  # that are layers only if another reads them
-        self.ranked: dict[int, bool] = {}  # orders that went into a selection, and if directly
-        self._sites: dict[Site, None] = {}  # in the order in which they ran
+
+        self._sites: dict[Site, None] = {}  # an ordered set: all sites, as they first ran
+        self.left_out: set[Site] = set()  # sites that the user's `layers=` does not match
+        self.gates: set[Site] = set()  # sites whose output scales another signal
+        # These three decide which sites are hidden layers: see `is_hidden`.
+        self.read_by_layer: set[Site] = set()
+        self.on_output: set[Site] = set()
+        self.hidden_only_if_read: set[Site] = set()
 
     @cached_property
     def _readings(self) -> Readings:
@@ -78,127 +99,186 @@ class ForwardPass:
 
     @cached_property
     def layers(self) -> dict[Site, LayerStats]:
-        """The hidden ones, once the pass and its gradients are over."""
-        found = self._readings
-        layers = {
-            s: found.layers[s] for s in self._sites if s in found.layers and self.is_hidden(s)
-        }
-        for site, stats in layers.items():
-            stats.gradient = found.gradients[site]
+        """The statistics of the hidden layers, in the order in which they ran."""
+        layers = {}
+        for site in self._sites:
+            stats = self._readings.layers.get(site)
+            if stats is not None and self.is_hidden(site):
+                stats.gradient = self._readings.gradients[site]
+                layers[site] = stats
         return layers
 
     @property
     def heads(self) -> dict[str, HeadStats]:
+        """The statistics of each attention layer, by the path of its module."""
         return self._readings.heads
 
     @property
     def output_gradient(self) -> GradientStats:
-        return self._readings.gradients[None]
+        return self._readings.gradients[OUTPUT_KEY]
 
     def is_hidden(self, site: Site) -> bool:
-        return site in self.fed or not (site in self.final or site in self.tentative)
+        """Tell whether a site counts as a hidden layer, unlike a sigmoid on the model's output."""
+        if site in self.read_by_layer:
+            return True
+        return site not in self.on_output and site not in self.hidden_only_if_read
 
     def count_features(self) -> None:
-        """Take rectifiers on the output for hidden layers, as in a backbone without its head."""
-        self.final -= {site for site, own in self._readings.layers.items() if own.curve.rectifier}
+        """Count rectifiers on the output as hidden layers, as in a backbone without its head."""
+        for site, stats in self._readings.layers.items():
+            if stats.curve.rectifier:
+                self.on_output.discard(site)
 
-    def enlist(self, site: Site, origin: Origin | None, *, outside: bool) -> None:
+    def add_site(self, site: Site, origin: Origin | None, *, outside_model: bool) -> None:
+        """Note that an activation ran. `origin` is that of its input."""
         self._sites[site] = None
         if origin:
-            self.provenance.sites[site] = origin
-        if outside:  # the caller's own, unless a layer goes on to read it
-            self.final.add(site)
+            self.provenance.site_origins[site] = origin
+        if outside_model:  # the training loop applied it to what the model returned
+            self.on_output.add(site)
 
-    def supersede(self, inner: frozenset[Site], whole: Site) -> None:
-        """Some activations turn out to be parts of a larger one."""
-        self.tentative |= {*inner, whole}
-        self.provenance.residual |= {whole} if inner & self.provenance.residual else set()
+    def merge_sites(self, parts: frozenset[Site], whole: Site) -> None:
+        """Note that some activations were only parts of one, like the sigmoid in x * sigmoid(x)."""
+        self.hidden_only_if_read |= {*parts, whole}
+        if parts & self.provenance.residual:
+            self.provenance.residual.add(whole)
 
     def on_enter(self, args: tuple) -> None:
-        """The model, or a part of it, is called from outside."""
+        """Note that the model, or a part of it, is called from outside."""
         self.ended = False
-        given_first = (len(own) for own in tensors_in((args, hooked_kwargs())) if own.ndim)
-        self.first_examples = self.first_examples or next(given_first, 0)
-        for given in filter(self.provenance.is_untracked, tensors_in(args)):
-            self.provenance.start(given, "", -1, pre_activation=False)
+        if not self.examples_at_entry:
+            self.examples_at_entry = _batch_size((args, hooked_kwargs()), default=0)
+        for tensor in tensors_in(args):
+            if self.provenance.is_untracked(tensor):  # such as another network's output
+                self.provenance.start(tensor, "", -1, pre_activation=False)
 
     def on_return(self, call: Call) -> None:
-        """That call has returned."""
+        """Note that the call of `on_enter` has returned."""
         if not self.examples:
-            given = tensors_in((call.args, call.kwargs))
-            self.examples = next((len(tensor) for tensor in given if tensor.ndim), 1)
-        for output in tensors_in(call.result) if self.ended else ():
-            self.reach_output(output)
-            self.wires.returned(output)
+            self.examples = _batch_size((call.args, call.kwargs), default=1)
+        if self.ended:
+            for output in tensors_in(call.result):
+                self.reach_output(output)
+                self.wires.note_returned(output)
 
     def on_layer(self, weight: str, output: Tensor, axis: int) -> None:
-        """A linear layer, a convolution or the like has been applied."""
-        self.output, self.output_weight, self._output_axis = output, weight, axis
+        """Note that a linear layer, a convolution or the like has been applied."""
+        self.output = output
+        self.output_weight = weight
+        self._output_axis = axis
 
     def on_function(self, call: Call, *, inside_model: bool) -> None:
-        """A torch function has been applied to tensors of this pass."""
+        """Note that a torch function has been applied to tensors of this pass."""
 
     def on_backward(self) -> None:
-        """Gradients that a penalty or an attack took with `autograd.grad` are not the loss's."""
+        """Note that `backward` is about to run.
+
+        Gradients so far were taken by `autograd.grad`, for a penalty or an attack, and are dropped.
+        """
         self.measure_output()
         self.meter.clear_gradients()
 
-    def measure(
-        self, pre: PreActivation, activated: Tensor, output: Tensor, code: bool = False
-    ) -> None:
-        """`output` is what the next layer reads, which after a gate is not what was `activated`.
-        Of a `code` only the output is known."""
-        mask, real = self.padding.mask, 1.0
-        if mask and (rows := mask.rows(output, pre.axis)) is not None:
-            x, out = (as_rows(own, pre.axis)[rows][None, ..., None] for own in (pre.values, output))
-            real = out.numel() / output.numel()
-        else:
-            x, out = as_stack(pre.values, pre.axis), as_stack(output, pre.axis)
-            if x.shape != out.shape:  # they lie differently in memory
-                x, out = (as_rows(own, pre.axis)[None, ..., None] for own in (pre.values, output))
-        if not real:
-            return
-        exact_zeros = code or output is not activated
-        self.meter.add(pre.site, out.abs() if code else x, out, pre.activation.curve, exact_zeros)
-        if self.detail.gradients and activated.requires_grad:
-            add = partial(self.meter.add_gradient, pre.site, axis=pre.axis, real=real)
-            self._await_gradient(pre, activated, add)
-
     def reach_output(self, tensor: Tensor) -> None:
-        if origin := self.provenance.get(tensor):
-            self.final |= origin.sites
+        """Note that a tensor is returned by the model, or goes into the loss."""
+        origin = self.provenance.get(tensor)
+        if origin:
+            self.on_output |= origin.sites
+
+    def measure(
+        self, pre: PreActivation, activated: Tensor, output: Tensor, *, is_code: bool = False
+    ) -> None:
+        """Measure one run of a layer, without its padding.
+
+        `activated` is the activation's result, and `output` is what the next layer reads. They
+        differ in a gated layer. A sparse code has no pre-activations, so its magnitudes stand in.
+        """
+        real_rows = self._real_rows(output, pre.axis)
+        if real_rows is not None and not len(real_rows):
+            return
+        pre_stack, output_stack = _as_stacks(pre.values, output, pre.axis, real_rows)
+        if is_code:
+            pre_stack = output_stack.abs()
+            self.meter.codes.add(pre.site)
+        exact_zeros = is_code or output is not activated
+        self.meter.add(pre.site, pre_stack, output_stack, pre.activation.curve, exact_zeros)
+        if self.detail.gradients and activated.requires_grad:
+            receive = partial(self.meter.add_gradient, pre.site, axis=pre.axis, real_rows=real_rows)
+            self._await_gradient(pre, activated, receive)
 
     def measure_output(self) -> None:
-        """Lets go of the latest layer's output, which would keep the whole graph alive."""
+        """Measure the latest layer as the output layer.
+
+        Its output is then let go, since it would keep the whole autograd graph alive.
+        """
         output, self.output = self.output, None
-        if output is not None and output.numel():
-            self.output_peak = float(largest_size(output.detach()))
-            if (
-                self.detail.gradients
-                and output.ndim > 1
-                and min(len(output), output[0].numel()) > 3
-            ):
-                self.output_cosine = mean_cosine(subsample(output, COSINE_ENTRIES, least=4))
-            if self.detail.gradients and output.requires_grad:
-                add = partial(self.meter.add_gradient, None, axis=self._output_axis)
-                output.register_hook(self.guard(add))
+        if output is None or not output.numel():
+            return
+        self.output_peak = float(largest_size(output.detach()))
+        if not self.detail.gradients:
+            return
+        if output.ndim > 1 and min(len(output), output[0].numel()) >= COSINE_LEAST_SIZE:
+            self.output_cosine = mean_cosine(output)
+        if output.requires_grad:
+            receive = partial(self.meter.add_gradient, OUTPUT_KEY, axis=self._output_axis)
+            output.register_hook(self.guard(receive))
 
-    def _await_gradient(self, pre: PreActivation, result: Tensor, add: Callable) -> None:
-        """A hook on the input would be lost to work in place, and would see other readers too."""
-        node = result.grad_fn
+    def _real_rows(self, output: Tensor, axis: int) -> Tensor | None:
+        """List the rows that are not padding, or return None to measure them all."""
+        mask = self.padding.mask
+        if mask is None:
+            return None
+        if mask.doubt and mask.fits(output, axis):
+            self.unobserved.append(mask.doubt)
+        return mask.real_rows(output, axis)
+
+    def _await_gradient(self, pre: PreActivation, activated: Tensor, receive: Callable) -> None:
+        """Have `receive` called with the gradient at the pre-activations.
+
+        A hook on the pre-activations themselves will not do. It is lost if the activation works in
+        place, and it would also get the gradient from anything else that reads them.
+        """
         if pre.activation is sites.identity():
-            result.register_hook(self.guard(add))
-        elif node and pre.node and _is_only_link(node, pre):
-            node.register_hook(self.guard(lambda inward, _: add(inward[0])))
-        else:
-            with own_graph():
-                _, slopes = slope(pre.activation.function, pre.values)
-            result.register_hook(
-                self.guard(lambda grad: None if grad is None else add(grad.detach() * slopes))
-            )
+            activated.register_hook(self.guard(receive))
+            return
+
+        node = activated.grad_fn
+        if node and pre.node and _is_whole_activation(node, pre):
+            node.register_hook(self.guard(lambda at_inputs, at_outputs: receive(at_inputs[0])))
+            return
+
+        with own_graph():
+            _, slopes = slope(pre.activation.function, pre.values)
+
+        def apply_chain_rule(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                receive(gradient.detach() * slopes)
+
+        activated.register_hook(self.guard(apply_chain_rule))
 
 
-def _is_only_link(node: object, pre: PreActivation) -> bool:
-    """Whether one node of the graph is the whole activation. PReLU's also leads to its slopes."""
-    links = [link for link, _ in node.next_functions]  # type: ignore[attr-defined]
-    return links[0] is pre.node and (len(links) == 1 or pre.activation.name == "prelu")
+def _batch_size(arguments: tuple, default: int) -> int:
+    """Return the length of the first tensor that has one."""
+    return next((len(tensor) for tensor in tensors_in(arguments) if tensor.ndim), default)
+
+
+def _as_stacks(
+    pre: Tensor, output: Tensor, axis: int, real_rows: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Reshape a layer's pre-activations and outputs to two stacks of the same shape."""
+    if real_rows is None:
+        pre_stack, output_stack = as_stack(pre, axis), as_stack(output, axis)
+        if pre_stack.shape == output_stack.shape:  # otherwise they lie differently in memory
+            return pre_stack, output_stack
+    pre_rows, output_rows = as_rows(pre, axis), as_rows(output, axis)
+    if real_rows is not None:
+        pre_rows, output_rows = pre_rows[real_rows], output_rows[real_rows]
+    return pre_rows[None, ..., None], output_rows[None, ..., None]
+
+
+def _is_whole_activation(node: Any, pre: PreActivation) -> bool:
+    """Tell whether one autograd node leads straight back to the pre-activations.
+
+    It must lead nowhere else, except that PReLU's node also leads to its slopes.
+    """
+    inputs = [input_node for input_node, _ in node.next_functions]
+    return inputs[0] is pre.node and (len(inputs) == 1 or pre.activation.name == "prelu")

@@ -94,7 +94,7 @@ class Provenance(TensorMap[Origin]):
         super().__init__()
         self._name_of = name_of  # a parameter
         self._ancestors = [0]  # by order
-        self.sites: dict[Site, Origin] = {}  # of each activation's output
+        self.site_origins: dict[Site, Origin] = {}  # of each activation's output
         self.residual: set[Site] = set()  # those that a skip connection goes round
         self.stepped = False  # whether an operation with no slope, one of STEPS, was applied
 
@@ -119,7 +119,11 @@ class Provenance(TensorMap[Origin]):
 
     def ends(self, sites: Collection[Site]) -> dict[Site, list[Site]]:
         """For each site that no skip goes round, the last such sites of the paths through it."""
-        main = {s: self.sites[s] for s in sites if s in self.sites and s not in self.residual}
+        main = {
+            s: self.site_origins[s]
+            for s in sites
+            if s in self.site_origins and s not in self.residual
+        }
         inner = reduce(or_, (own.ancestors & ~(1 << own.order) for own in main.values()), 0)
         last = [site for site, own in main.items() if not inner >> own.order & 1]
         return {
@@ -188,7 +192,9 @@ class Provenance(TensorMap[Origin]):
         scaled = name in PRODUCTS and any(own.ancestors == shared for own in signals)
         if shared and (name in JOINS or scaled):
             branches = ancestors & ~shared
-            self.residual |= {site for site, own in self.sites.items() if branches >> own.order & 1}
+            self.residual |= {
+                site for site, own in self.site_origins.items() if branches >> own.order & 1
+            }
         self.stepped |= name in STEPS
         scores = name in ("matmul", "bmm") and len(signals) > 1 and _is_transposed(inputs[-1])
         for output in outputs:

@@ -70,7 +70,7 @@ class Wires:
             if not (aligned or (tensor.ndim == 2 and lane.in_blocks and size % units == 0)):
                 self.tangle(lane.site, f"{weight} does not read it unit by unit")
 
-    def returned(self, tensor: Tensor) -> None:
+    def note_returned(self, tensor: Tensor) -> None:
         if lane := self._lanes.get(tensor):
             self.tangle(lane.site, "the model returns its outputs")
 

@@ -8,13 +8,22 @@ import numpy as np
 
 from actlab.recording import BINS, Curve
 
+# The regions of an activation's curve, as fields of `Segment` and as rows of `LayerStats.counts`.
 REGIONS = ("zero", "flat", "saturated", "off")
+ZERO = REGIONS.index("zero")
+FLAT = REGIONS.index("flat")
+OFF = REGIONS.index("off")
+
 SAMPLE_ROWS = 8  # enough to tell units apart, and to see how much they vary
 
 
 @dataclass(eq=False)
 class GradientStats:
-    """Sums of squared gradients: of each entry, and of each example's total for a unit."""
+    """Sums of the squared gradients at a layer's pre-activations.
+
+    The `unit_` sums first add up each unit's gradient over an example's positions. Pooling shares
+    a gradient out over positions, which would otherwise look like a gradient that fades.
+    """
 
     squares: float = 0.0
     entries: int = 0
@@ -27,7 +36,6 @@ class GradientStats:
 
     @property
     def unit_rms(self) -> float:
-        """Pooling shares a gradient out over positions, which is no fading. This undoes it."""
         return math.sqrt(self.unit_squares / self.unit_entries) if self.entries else math.nan
 
     def merge(self, other: "GradientStats") -> None:
@@ -37,6 +45,7 @@ class GradientStats:
         self.unit_entries += other.unit_entries
 
     def scale(self, factor: float) -> None:
+        """Multiply the gradients by `factor`. If it is NaN, empty sums can still be merged."""
         if self.entries:
             self.squares *= factor * factor
             self.unit_squares *= factor * factor
@@ -44,49 +53,67 @@ class GradientStats:
 
 @dataclass(eq=False)
 class LayerStats:
-    """What one layer did on some rows. Each array has one entry per unit along its last axis."""
+    """Counts and sums of what one layer did on some rows, from which its metrics are worked out.
+
+    A row is an example, or one position of an image or a sequence.
+    """
 
     curve: Curve
-    rows: int  # each position of an image or a sequence is one
+    rows: int
     examples: int
-    counts: np.ndarray  # (REGIONS, units): rows on which the unit lay in each region
-    totals: np.ndarray  # (4, units): of pre-activations, outputs, |outputs| and outputs²
+    counts: np.ndarray  # (REGIONS, units): the rows on which the unit lay in each region
+    totals: np.ndarray  # (4, units): sums of pre-activations, outputs, |outputs| and outputs²
     peak: float  # the largest output
-    sample: np.ndarray  # (SAMPLE_ROWS, units) pre-activations
+    sample: np.ndarray  # (SAMPLE_ROWS, units) pre-activations, or NaN if they are not known
     histogram: np.ndarray | None = None  # (BINS,): of the pre-activations
-    gradient: GradientStats = field(default_factory=GradientStats)  # at the pre-activations
+    gradient: GradientStats = field(default_factory=GradientStats)
     rank: float = math.nan
     signal: float = math.nan  # set by `fix_signal`
-    silent_rows: np.ndarray | None = (
-        None  # seen since each unit last fired, earlier frames included
-    )
+    # (units,): the rows that were measured since each unit last fired, in earlier frames too
+    silent_rows: np.ndarray | None = None
 
     @classmethod
     def empty(cls, curve: Curve, units: int) -> Self:
-        """For a layer that did not run: its metrics come out as missing."""
-        counts, totals, sample = (np.zeros((rows, units)) for rows in (len(REGIONS), 4, 1))
-        return cls(curve, 0, 0, counts, totals, math.nan, sample, np.zeros(BINS, np.float32))
+        """Stand in for a layer that did not run. Its metrics come out as missing."""
+        return cls(
+            curve=curve,
+            rows=0,
+            examples=0,
+            counts=np.zeros((len(REGIONS), units)),
+            totals=np.zeros((4, units)),
+            peak=math.nan,
+            sample=np.zeros((1, units)),
+            histogram=np.zeros(BINS, np.float32),
+        )
 
     def fix_signal(self) -> None:
-        """Take `signal` from the rows so far. Across steps, moving biases would pass for signal."""
+        """Work `signal` out from the rows so far, before those of another step are merged in.
+
+        Biases move between steps, and that would pass for variation between examples.
+        """
         if self.rows >= SAMPLE_ROWS:
             with np.errstate(all="ignore"):
-                _, mean, _, square = self.totals / self.rows
-                self.signal = math.sqrt(np.maximum(square - mean**2, 0).mean())
+                _, mean, _, mean_square = self.totals / self.rows
+                self.signal = math.sqrt(np.maximum(mean_square - mean**2, 0).mean())
 
     def recount(self, counts: np.ndarray, rows: int) -> None:
-        """Take the counts from more rows than the rest. `examples` stays the lesser number."""
-        self.counts, self.totals, self.rows = counts, self.totals * (rows / self.rows), rows
+        """Replace the counts with those of more rows. The means and `examples` stay the same."""
+        self.totals = self.totals * (rows / self.rows)
+        self.counts = counts
+        self.rows = rows
 
     def merge(self, later: Self) -> None:
+        """Add later rows. The earliest rank is kept, and the latest sample and signal."""
         self.rows += later.rows
         self.examples += later.examples
         self.counts = self.counts + later.counts
         self.totals = self.totals + later.totals
-        self.peak = float(np.maximum(self.peak, later.peak))
+        self.peak = float(np.maximum(self.peak, later.peak))  # unlike `max`, it passes NaN on
         self.sample = later.sample
         if later.histogram is not None:
             self.histogram = later.histogram + (0 if self.histogram is None else self.histogram)
         self.gradient.merge(later.gradient)
-        self.rank = later.rank if math.isnan(self.rank) else self.rank
-        self.signal = self.signal if math.isnan(later.signal) else later.signal
+        if math.isnan(self.rank):
+            self.rank = later.rank
+        if not math.isnan(later.signal):
+            self.signal = later.signal

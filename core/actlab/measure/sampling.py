@@ -37,3 +37,38 @@ def sample_along(tensor: Tensor, axis: int, count: int, seed: int = 0) -> Tensor
         return tensor
     indices = sample_indices(length, count, seed)
     return tensor.index_select(axis, indices_on(tensor.device, indices))
+
+
+def sample_stack_rows(stack: Tensor, count: int) -> Tensor:
+    """Sample rows of a (layers, outer, units, inner) stack, as (layers, at most count, units)."""
+    _, outer, _, inner = stack.shape
+    if inner == 1:
+        return sample_along(stack[..., 0], 1, count)
+    rows = indices_on(stack.device, sample_indices(outer * inner, count))
+    return stack[:, rows // inner, :, rows % inner].transpose(0, 1)
+
+
+class RowReservoir:
+    """A sample of at most `capacity` rows from several tensors that arrive one after another.
+
+    A layer inside a loop runs once for each time step. Every row of every step has the same chance
+    to be in `rows`, although the earlier steps are long gone.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._rows_met = 0
+        self.rows = torch.empty(0)  # (rows, units)
+
+    def add(self, sample: Tensor, population: int) -> None:
+        """Take in a sample of `capacity` rows out of `population` new ones, or all of them."""
+        earlier = self._rows_met
+        self._rows_met += population
+        if not earlier:
+            self.rows = sample.clone()
+            return
+        size = min(self._capacity, self._rows_met)
+        from_new = int(np.random.default_rng(earlier).hypergeometric(population, earlier, size))
+        kept = sample_along(self.rows, 0, size - from_new, seed=earlier)
+        added = sample_along(sample, 0, from_new, seed=earlier)
+        self.rows = torch.cat([kept, added.to(kept.device)])

@@ -1,4 +1,12 @@
-"""Statistics of the task: the loss and score, and the scale of inputs, targets and outputs."""
+"""Statistics of the task: the loss and score, and the scale of inputs, targets and outputs.
+
+`losses`, `scores` and `output_ranges` work on many networks at once. They take predictions as
+float64 arrays of shape (..., outputs, examples), where any leading axis is of networks. Targets are
+classes (..., examples), or numbers shaped like the predictions. Sums run along the examples first,
+so that a network's result does not depend on the networks beside it.
+
+`loss_of`, `score_of` and `output_range` do the same for one network's (examples, outputs) tensor.
+"""
 
 import math
 from collections import Counter
@@ -10,17 +18,19 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from actlab.measure.device import on_host
+from actlab.measure.device import at_least_single, largest_size, on_host, unit_scale
 from actlab.metrics import OVERALL
 
-_EXTREMES = {"min": np.minimum, "max": np.maximum}  # which pass NaN on
+COSINE_CHUNK = 1 << 18  # entries that are copied at once; a language model's outputs are huge
+
+_EXTREMES = {"min": np.minimum, "max": np.maximum}  # unlike the built-in ones, they pass NaN on
 
 
 @dataclass(eq=False)
 class TaskStats:
-    """Overall metrics of some batches, each merged as the table of metrics says."""
+    """Overall metrics of some batches. Each is merged as the table of metrics says."""
 
-    _values: dict[str, float] = field(default_factory=dict)  # of a mean, the total
+    _values: dict[str, float] = field(default_factory=dict)  # for a mean, this is the total
     _rows: Counter[str] = field(default_factory=Counter)  # behind each mean
 
     @property
@@ -28,105 +38,118 @@ class TaskStats:
         return {name: value / (self._rows[name] or 1) for name, value in self._values.items()}
 
     def add(self, values: Mapping[str, float], rows: int = 1) -> None:
+        """Add one batch's metrics. `rows` is its weight in those that are means."""
         for name, value in values.items():
-            self._merge(name, value * rows if OVERALL[name].merge == "mean" else value, rows)
+            is_mean = OVERALL[name].merge == "mean"
+            self._merge(name, value * rows if is_mean else value, rows)
 
     def merge(self, later: Self) -> None:
         for name, value in later._values.items():
             self._merge(name, value, later._rows[name])
 
     def _merge(self, name: str, value: float, rows: int) -> None:
-        how = OVERALL[name].merge
-        if how == "mean":
+        rule = OVERALL[name].merge
+        if rule == "mean":
             value += self._values.get(name, 0.0)
             self._rows[name] += rows
-        elif how in _EXTREMES:
-            value = _EXTREMES[how](self._values.get(name, value), value)
-        self._values[name] = value
-
-
-# These three take (..., outputs, rows) in float64, with classes (..., rows) or numbers like it. Any
-# leading axis is of networks. Sums run along the rows first, so no network's depends on another's.
+        elif rule in _EXTREMES:
+            value = _EXTREMES[rule](self._values.get(name, value), value)
+        self._values[name] = value  # under any other rule, the latest value stands
 
 
 @np.errstate(all="ignore")
 def losses(prediction: np.ndarray, y: np.ndarray, loss: str) -> np.ndarray:
+    """Return each network's cross-entropy, or else its mean squared error."""
     if loss == "cross_entropy":
         logits = prediction - prediction.max(-2, keepdims=True)
-        right = np.take_along_axis(logits, y[..., None, :], -2)[..., 0, :]
-        return (np.log(np.exp(logits).sum(-2)) - right).mean(-1)
-    if y.ndim < prediction.ndim:
+        target_logits = np.take_along_axis(logits, y[..., None, :], -2)[..., 0, :]
+        return (np.log(np.exp(logits).sum(-2)) - target_logits).mean(-1)
+    if y.ndim < prediction.ndim:  # classes are made one-hot
         y = y[..., None, :] == np.arange(prediction.shape[-2])[:, None]
-    return _mean(np.square(prediction - y))
+    return _mean_squared_error(prediction, y)
 
 
 @np.errstate(all="ignore")
 def scores(prediction: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Accuracy for classes and R² for numbers; NaN once the network has diverged."""
+    """Return each network's accuracy for classes or R² for numbers, and NaN if it has diverged."""
     if y.ndim < prediction.ndim:
-        found = (prediction.argmax(-2) == y).mean(-1)
+        score = (prediction.argmax(-2) == y).mean(-1)
     else:
-        found = 1 - _mean(np.square(prediction - y)) / y.var(-1, dtype=float).mean(-1)
-    return np.where(np.isfinite(prediction).all((-2, -1)), found, np.nan)
+        score = 1 - _mean_squared_error(prediction, y) / y.var(-1, dtype=float).mean(-1)
+    return np.where(np.isfinite(prediction).all((-2, -1)), score, np.nan)
 
 
 @np.errstate(all="ignore")
 def output_ranges(prediction: np.ndarray) -> dict[str, np.ndarray]:
-    """Of what goes into the loss."""
+    """Return each network's metrics of what goes into the loss."""
     signal = np.sqrt(prediction.var(-1).mean(-1))
+    if prediction.shape[-1] <= 1:  # one example cannot vary
+        signal = signal * np.nan
     return {
         "output_min": prediction.min((-2, -1)),
         "output_max": prediction.max((-2, -1)),
-        "output_signal": signal if prediction.shape[-1] > 1 else signal * np.nan,
+        "output_signal": signal,
         "output_sum_gap": np.abs(prediction.sum(-2) - 1).max(-1),  # 0 after a softmax
     }
 
 
-def _mean(values: np.ndarray) -> np.ndarray:
-    return values.mean(-1).mean(-1)
-
-
-# The same of one network's (rows, outputs), with classes (rows,) or numbers (rows, outputs).
+def _mean_squared_error(prediction: np.ndarray, y: np.ndarray) -> np.ndarray:
+    return np.square(prediction - y).mean(-1).mean(-1)
 
 
 def loss_of(prediction: Tensor, y: Tensor, loss: str) -> float:
-    return float(losses(_columns(prediction), _columns(y), loss))
+    return float(losses(_examples_last(prediction), _examples_last(y), loss))
 
 
 def score_of(prediction: Tensor, y: Tensor) -> float:
-    return float(scores(_columns(prediction), _columns(y)))
+    return float(scores(_examples_last(prediction), _examples_last(y)))
 
 
 def output_range(prediction: Tensor) -> dict[str, float]:
-    return {name: float(own) for name, own in output_ranges(_columns(prediction)).items()}
+    ranges = output_ranges(_examples_last(prediction))
+    return {name: float(value) for name, value in ranges.items()}
 
 
-def _columns(rows: Tensor) -> np.ndarray:
-    values = on_host(rows) if rows.ndim > 1 or rows.is_floating_point() else rows.cpu()
+def _examples_last(tensor: Tensor) -> np.ndarray:
+    """Transpose to an array. Classes stay integers, and all else becomes float64."""
+    holds_classes = tensor.ndim <= 1 and not tensor.is_floating_point()
+    values = tensor.cpu() if holds_classes else on_host(tensor)
     return np.ascontiguousarray(values.numpy().T)
 
 
 def input_scale(x: Tensor) -> dict[str, float]:
-    """`x` is (rows, features)."""
-    sizes = x.double().square().mean(0).sqrt()
+    """Return the metrics of inputs of shape (examples, features)."""
+    feature_rms = x.double().square().mean(0).sqrt()
     return {
-        "input_rms": float(sizes.square().mean().sqrt()),
-        "input_max": float(sizes.max()),
+        "input_rms": float(feature_rms.square().mean().sqrt()),
+        "input_max": float(feature_rms.max()),
         "input_signal": float((x - x[0]).abs().max()) if len(x) > 1 else math.nan,
     }
 
 
 def mean_cosine(outputs: Tensor) -> float:
-    """Between the outputs of different examples, which lie along the first axis."""
-    rows = functional.normalize(on_host(outputs).flatten(1), eps=1e-30)
-    lengths = rows.square().sum()  # an output of zero has no direction, and is like any other such
-    if not lengths:
+    """Return the mean cosine over all pairs of different examples, which lie along the first axis.
+
+    No pair is formed. The squared length of the sum of all unit vectors is the sum of the cosines
+    of all pairs, including each example's with itself.
+    """
+    outputs = outputs.detach()
+    examples = len(outputs)
+    scale = unit_scale(at_least_single(largest_size(outputs)))
+    direction_sum = self_cosines = scale.new_zeros(())
+    for chunk in outputs.split(max(1, COSINE_CHUNK // outputs[0].numel())):
+        chunk = chunk.double() if chunk.is_cpu else at_least_single(chunk)
+        directions = functional.normalize(chunk.flatten(1) * scale, eps=1e-30)
+        direction_sum = direction_sum + directions.sum(0)
+        self_cosines = self_cosines + directions.square().sum()
+    if not self_cosines:  # every output is zero, so they are all alike
         return 1.0
-    return float((rows.sum(0).square().sum() - lengths) / (len(rows) * (len(rows) - 1)))
+    all_cosines = direction_sum.square().sum()
+    return float((all_cosines - self_cosines) / (examples * (examples - 1)))
 
 
 def target_scale(y: Tensor, outputs: int) -> dict[str, float]:
-    """Classes count as one-hot rows."""
+    """Return the metrics of the targets. Classes count as one-hot vectors of `outputs` entries."""
     if not y.is_floating_point():
         return {"target_min": 0.0, "target_max": 1.0, "target_rms": math.sqrt(1 / outputs)}
     rms = float(y.double().square().mean().sqrt())
@@ -134,4 +157,5 @@ def target_scale(y: Tensor, outputs: int) -> dict[str, float]:
 
 
 def as_numbers(y: Tensor, outputs: int) -> Tensor:
+    """Return targets in float64, with classes one-hot."""
     return y.double() if y.is_floating_point() else functional.one_hot(y, outputs).double()
