@@ -7,60 +7,115 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actlab.capture.tensors import subsample
+from actlab.capture.tensors import sample_rows
 from actlab.measure import task
-from actlab.measure.baselines import constant_guess, reduced, simple_fits
+from actlab.measure.baselines import LossSpec, constant_guess, reduced, simple_fits
 from actlab.probe.losses import ENTRIES, LossRecord
 from actlab.probe.replay import Batch
 
-FITTED_INPUTS = 128  # a fit's cost grows with their square
-LEAST_ROWS = 32
+MAX_FIT_FEATURES = 128  # a fit's cost grows with their square
+MIN_FIT_EXAMPLES = 32
+MAX_FIT_TARGETS = 8 * ENTRIES  # examples times outputs, since a fit makes classes one-hot
+MIN_ORDER_BATCHES = 4  # to judge whether the data is sorted by class
 
 
 def describe(batches: Sequence[Batch], loss: LossRecord | None, *, fit: bool) -> dict[str, float]:
-    """Batches unlike the latest, or scored otherwise than by `loss`, are left out."""
-    xs = [batch.x for batch in batches]
-    found: dict[str, float] = {}
-    if inputs := [x for x in xs if x is not None and _alike(x, xs[-1]) and x.is_floating_point()]:
-        share = ENTRIES // len(inputs)
-        rows = torch.cat([subsample(x, share).reshape(-1, x[0].numel()) for x in inputs])
-        found |= task.input_scale(rows.cpu())
-    if loss is None or loss.targets is None:
-        return found
-    pairs = [
-        (x, batch.loss.targets)
-        for x, batch in zip(xs, batches, strict=True)
-        if batch.loss and batch.loss.key == loss.key and batch.loss.targets is not None
-        if _alike(batch.loss.targets, loss.targets) and len(batch.loss.targets)
-    ]
-    if not pairs:
-        return found
-    y = torch.cat([targets for _, targets in pairs])
-    found |= task.target_scale(y, loss.spec.outputs) | constant_guess(loss.spec, y, sampled=True)
-    if loss.spec.classes and len(pairs) >= 4:
-        alike = [(targets == targets[0]).all().item() for _, targets in pairs]
-        by_chance = found["constant_score"] ** (len(y) / len(pairs) - 1)
-        found["one_class_batches"] = max(float(np.mean(alike)) - by_chance, 0)
-    paired = [x for x, own in pairs if x is not None and _alike(x, xs[-1]) and len(x) == len(own)]
+    """Return overall metrics of the inputs, the targets and the baselines.
+
+    Inputs of another shape than the latest are left out, and so are the targets of another loss
+    than `loss`. `fit` asks for the linear and nearest-neighbour baselines, which take longer.
+    """
+    inputs = _inputs_like_latest(batches)
+    metrics = _input_scale([x for x in inputs if x is not None and x.is_floating_point()])
+    if loss is None:
+        return metrics
+
+    labelled_inputs: list[Tensor] = []
+    targets: list[Tensor] = []
+    for x, batch in zip(inputs, batches, strict=True):
+        y = _targets_under(loss, batch)
+        if y is None:
+            continue
+        targets.append(y)
+        if x is not None and len(x) == len(y):  # not so with a target at every position
+            labelled_inputs.append(x)
+    if not targets:
+        return metrics
+
+    all_targets = torch.cat(targets)
+    metrics |= task.target_scale(all_targets, loss.spec.outputs)
+    metrics |= constant_guess(loss.spec, all_targets, sampled=True)
+    if loss.spec.classes and len(targets) >= MIN_ORDER_BATCHES:
+        metrics["one_class_batches"] = _one_class_share(targets, metrics["constant_score"])
+    if fit and len(labelled_inputs) == len(targets):
+        metrics |= _fit_baselines(loss.spec, labelled_inputs, all_targets)
+    return metrics
+
+
+def _inputs_like_latest(batches: Sequence[Batch]) -> list[Tensor | None]:
+    """Return each batch's input, or None where its examples differ in shape from the latest."""
+    inputs = [batch.x for batch in batches]
+    return [x if _have_like_rows(x, inputs[-1]) else None for x in inputs]
+
+
+def _targets_under(loss: LossRecord, batch: Batch) -> Tensor | None:
+    """Return the batch's targets, if it has any that were scored in the same way as `loss`."""
+    if batch.loss is None or batch.loss.key != loss.key:
+        return None
+    targets = batch.loss.targets
+    if targets is None or not _have_like_rows(targets, loss.targets):
+        return None
+    return targets if len(targets) else None
+
+
+def _have_like_rows(first: Tensor | None, second: Tensor | None) -> bool:
+    return first is not None and second is not None and first.shape[1:] == second.shape[1:]
+
+
+def _input_scale(inputs: list[Tensor]) -> dict[str, float]:
+    if not inputs:
+        return {}
+    entries_each = ENTRIES // len(inputs)
+    samples = [sample_rows(x, entries_each).reshape(-1, x[0].numel()) for x in inputs]
+    return task.input_scale(torch.cat(samples).cpu())  # (examples, features)
+
+
+def _one_class_share(targets: list[Tensor], commonest_share: float) -> float:
+    """Return the share of batches that hold only one class, beyond what shuffling would give."""
+    share = float(np.mean([(y == y[0]).all().item() for y in targets]))
+    batch_size = sum(len(y) for y in targets) / len(targets)
+    by_chance = commonest_share ** (batch_size - 1)
+    return max(share - by_chance, 0)
+
+
+def _fit_baselines(spec: LossSpec, inputs: list[Tensor], targets: Tensor) -> dict[str, float]:
+    features = inputs[0][0].numel()
     # A linear map rebuilds its own input perfectly, which no autoencoder is meant to.
-    rebuilds = bool(paired) and paired[0][0].numel() == y[0].numel() > 1
-    if fit and len(paired) == len(pairs) and not rebuilds:
-        x, y = _distinct(torch.cat([reduced(own.cpu(), FITTED_INPUTS) for own in paired]), y)
-        if len(x) >= LEAST_ROWS and len(x) * loss.spec.outputs <= 8 * ENTRIES:
-            found |= simple_fits(loss.spec, x, y)
-            plain = paired[0].is_floating_point() and paired[0][0].numel() <= FITTED_INPUTS
-            found["fit_reduced"] = float(not plain)
-    return found
+    if features > 1 and features == targets[0].numel():
+        return {}
+    x = torch.cat([reduced(batch.cpu(), MAX_FIT_FEATURES) for batch in inputs])
+    x, y = _without_repeats(x, targets)
+    if len(x) < MIN_FIT_EXAMPLES or len(x) * spec.outputs > MAX_FIT_TARGETS:
+        return {}
+    if spec.binary and not spec.classes:
+        # The model is scored by R². As for an L1 loss, the fits then give an R² and no loss.
+        metrics = simple_fits(LossSpec("l1", spec.outputs, options=spec.options), x, y)
+    else:
+        metrics = simple_fits(spec, x, y)
+    is_reduced = not inputs[0].is_floating_point() or features > MAX_FIT_FEATURES
+    return metrics | {"fit_reduced": float(is_reduced)}
 
 
-def _distinct(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """A row that came round again in a later epoch would be its own nearest neighbour. One that
-    has another target this time is kept: the labels are then noisy, or belong to other rows."""
-    both = np.column_stack([x.double().numpy(), y.double().numpy()])
-    hashes = both @ np.sqrt(np.arange(2, both.shape[1] + 2) + math.pi)
-    rows = np.sort(np.unique(hashes, return_index=True)[1])
-    return (x[rows], y[rows]) if len(rows) >= LEAST_ROWS else (x, y)  # as with a truth table
+def _without_repeats(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Drop examples that came round again in a later epoch: each would be its own neighbour.
 
-
-def _alike(tensor: Tensor, other: Tensor | None) -> bool:
-    return other is not None and tensor.shape[1:] == other.shape[1:]
+    One that has another target this time is kept: the labels are then noisy, or misplaced.
+    """
+    examples = np.column_stack([x.double().numpy(), y.double().numpy()])
+    # With irrational weights, different examples almost never have the same weighted sum.
+    hashes = examples @ np.sqrt(np.arange(2, examples.shape[1] + 2) + math.pi)
+    _, first_places = np.unique(hashes, return_index=True)
+    if len(first_places) < MIN_FIT_EXAMPLES:
+        return x, y  # a few examples that are meant to repeat, as in a truth table
+    first_places = np.sort(first_places)
+    return x[first_places], y[first_places]

@@ -1,21 +1,31 @@
-"""Reads the usual loss functions: the mean loss, its targets, and what is wrong with the call."""
+"""Reads a call of one of PyTorch's usual losses: its mean, its targets and the score."""
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import islice, product
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.nn import functional
 
-from actlab.capture.tensors import as_rows, map_nested, subsample
+from actlab.capture.tensors import as_rows, map_nested, sample_rows
 from actlab.measure import task
-from actlab.measure.baselines import LossSpec, is_binary
+from actlab.measure.baselines import LossSpec
+from actlab.probe.misuses import find_misuse
+from actlab.probe.targets import (
+    BINARY_LOSSES,
+    CLASS_LOSSES,
+    DEFAULT_IGNORE_INDEX,
+    TargetKind,
+    classify,
+    feature_rows,
+    kind_of_rows,
+)
 
-# torch's name for the function, and `Setup.loss`.
+# Each function's name in `torch.nn.functional`, and its name in `Setup.loss`.
 LOSSES = {
     "cross_entropy": "cross_entropy",
     "nll_loss": "cross_entropy",
@@ -26,20 +36,23 @@ LOSSES = {
     "smooth_l1_loss": "smooth_l1",
     "huber_loss": "huber",
 }
-ENTRIES = 1 << 17  # of inputs, outputs or targets: more do not change a scale or a baseline
+# The arguments that change what a constant prediction would lose.
+BASELINE_OPTIONS = ("weight", "pos_weight", "label_smoothing", "delta", "beta")
+ENTRIES = 1 << 17  # sampled of inputs, outputs or targets: more do not change a scale or a baseline
+MIN_R2_ROWS = 8  # R² divides by the targets' variance, which fewer rows hardly show
 
 _signature = cache(inspect.signature)
 
 
 @dataclass(eq=False)
 class LossRecord:
-    """One call of a loss function."""
+    """One call of a loss function. It holds no part of autograd's graph."""
 
     spec: LossSpec
     value: float  # the mean loss
     multiple: float = 1.0  # the function's result over `value`, where it was asked for a sum
     rows: int = 0  # how many predictions were scored
-    targets: Tensor | None = None  # classes (rows,) or numbers (rows, outputs)
+    targets: Tensor | None = None  # a sample, on the CPU: classes (rows,) or (rows, outputs)
     overall: dict[str, float] = field(default_factory=dict)  # metrics of the predictions
     score: float = math.nan  # accuracy, or R²
     scale: float = 0.0  # the gradient that came back to the mean loss; 0 until it has
@@ -49,158 +62,143 @@ class LossRecord:
 
     @property
     def key(self) -> tuple[str, int]:
-        """Tells the terms of a sum of losses apart."""
+        """What tells the terms of a sum of losses apart."""
         return self.spec.name, self.spec.outputs
 
     def receive(self, gradient: Tensor) -> None:
+        """Add up the gradient of the function's result. This is a hook for that tensor."""
         self.scale += float(gradient.detach().sum()) * self.multiple
 
 
-def read(
+@dataclass(frozen=True)
+class ScoredRows:
+    """The predictions and targets of one call of a loss, as rows on their own device."""
+
+    predictions: Tensor  # (rows, outputs), including those whose target is ignored
+    targets: Tensor  # classes (scored rows,), or (scored rows, outputs)
+    terms: float  # what the sum of the losses is divided by to give their mean
+    scored: Tensor | None = None  # the row of `predictions` for each target, if not simply all
+    broadcast: bool = False  # whether the shapes differ, so that the loss compared every pair
+
+
+def read_loss(
     func: Callable, args: tuple, kwargs: dict, result: Tensor, *, measure: bool = True
 ) -> tuple[LossRecord, Tensor, Tensor]:
-    """The record of a call of one of LOSSES, with the prediction and target that it was given."""
-    name = LOSSES[func.__name__]
-    given = _signature(func).bind(*args, **kwargs).arguments
-    prediction, y = given["input"], given["target"]
-    if swapped := y.requires_grad and not prediction.requires_grad:
-        prediction, y = y, prediction
-    options = {
-        key: map_nested(given[key], Tensor, Tensor.detach)
-        for key in ("weight", "pos_weight", "label_smoothing", "delta", "beta")
-        if isinstance(given.get(key), Tensor) or given.get(key)
-    }
-    overall, scored = {}, None
-    if name == "cross_entropy":
-        axis = min(1, prediction.ndim - 1)
-        predicted = as_rows(prediction, axis)
-        if y.is_floating_point():
-            targets = as_rows(y, axis).float()
-        else:
-            scored = (y.flatten() != given.get("ignore_index", -100)).nonzero().flatten()
-            targets = y.flatten()[scored].long()
-        weighted = "weight" in options and targets.ndim == 1
-        count = float(options["weight"][targets].sum()) if weighted else len(targets)
+    """Return the record of a call of one of LOSSES, and the prediction and target it was given.
+
+    Without `measure`, the predictions are not looked at, and so there is no score.
+    """
+    function = func.__name__
+    arguments = _signature(func).bind(*args, **kwargs).arguments
+    prediction, target = arguments["input"], arguments["target"]
+    swapped = target.requires_grad and not prediction.requires_grad
+    if swapped:
+        prediction, target = target, prediction
+    options = _baseline_options(arguments)
+
+    overall = {}
+    if function in CLASS_LOSSES:
+        ignore_index = arguments.get("ignore_index", DEFAULT_IGNORE_INDEX)
+        rows = _class_rows(function, prediction, target, ignore_index, options.get("weight"))
     else:
-        predicted, targets = _columns(prediction), _columns(y)
-        count = math.prod(np.broadcast_shapes(prediction.shape, y.shape))
-        overall["broadcast"] = float(count > max(prediction.numel(), y.numel()))
-    reduction = given.get("reduction", "mean")
-    value = float(result.detach().sum()) / (1 if reduction == "mean" else count or 1)
-    kept = subsample(targets, ENTRIES).to("cpu", copy=True)
-    outputs = predicted.shape[1]
-    one_hot = outputs > 1 and is_binary(kept) and kept.ndim == 2 and kept.sum(1).eq(1).all()
-    classes = max(2, outputs) if "cross_entropy" in name or one_hot else 0
-    spec, multiple = LossSpec(name, outputs, classes, options), count if reduction == "sum" else 1
-    record = LossRecord(spec, value, multiple, len(targets), kept, overall)
-    if measure and len(targets):
-        some = slice(None, None, math.ceil(predicted.numel() / ENTRIES))
-        predicted = (predicted[some] if scored is None else predicted[scored[some]]).cpu().float()
-        overall |= task.output_range(predicted)
-        if not overall.get("broadcast") and (targets.ndim == 1 or targets.shape[1] == outputs):
-            record.score = _score(spec, predicted, targets[some].cpu())
-        record.misuse = _misuse(func.__name__, spec, predicted, kept)
-        if swapped and "cross_entropy" in name:
-            record.misuse = "swapped_arguments"
-    return record, prediction, y
+        rows = _elementwise_rows(prediction, target)
+        overall["broadcast"] = float(rows.broadcast)
+
+    reduction = arguments.get("reduction", "mean")
+    value = float(result.detach().sum())
+    if reduction != "mean":
+        value /= rows.terms or 1
+    target_sample = sample_rows(rows.targets, ENTRIES).to("cpu", copy=True)
+    outputs = rows.predictions.shape[1]
+    classes = _class_count(function, outputs, target_sample)
+    record = LossRecord(
+        spec=LossSpec(name=LOSSES[function], outputs=outputs, classes=classes, options=options),
+        value=value,
+        multiple=rows.terms if reduction == "sum" else 1,
+        rows=len(rows.targets),
+        targets=target_sample,
+        overall=overall,
+    )
+    if measure and len(rows.targets):
+        prediction_sample = _sample_predictions(rows)
+        record.overall |= task.output_range(prediction_sample)
+        record.score = _score(record.spec, rows, prediction_sample, target_sample)
+        record.misuse = find_misuse(
+            function, record.spec, prediction_sample, target_sample, swapped=swapped
+        )
+    return record, prediction, target
 
 
-def recognise(
-    written: LossRecord, predictions: list[Tensor], ys: list[Tensor]
-) -> LossRecord | None:
-    """A loss that the loop wrote out, if its value shows it to be a usual one, or its negative."""
-    for prediction, y in product(predictions, ys) if math.isfinite(written.value) else ():
-        for func, args in _candidates(prediction.float(), y):
-            mean = func(*args)
-            for multiple in (1, prediction.numel() // len(prediction), len(y), prediction.numel()):
-                if math.isclose(float(mean) * multiple, abs(written.value), rel_tol=1e-3):
-                    record, *_ = read(func, args, {}, mean)
-                    signed = math.copysign(multiple, written.value)
-                    record.scale = written.scale * signed
-                    return record
-    return None
+def _baseline_options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of BASELINE_OPTIONS that are in use, and not None or 0."""
+    options = {}
+    for name in BASELINE_OPTIONS:
+        option = arguments.get(name)
+        if isinstance(option, Tensor) or option:
+            options[name] = map_nested(option, Tensor, Tensor.detach)
+    return options
 
 
-def agreement(prediction: Tensor, ys: list[Tensor]) -> dict[str, float]:
-    """The correlation with whichever of `ys` the prediction follows best. Only labels can show
-    that it goes the wrong way: other numbers, such as a force, may rightly be opposed to it."""
-    found = []
-    for y in ys:
-        for _, (x, target) in islice(_candidates(prediction.float(), y), 1):
-            x, target = (subsample(own, ENTRIES).cpu().nan_to_num() for own in (x, target))
-            x, target = _columns(x).double(), _columns(task.as_numbers(target, x.shape[-1]))
-            if (target == target[0]).all():
-                continue
-            correlation = _correlation(x, target)
-            if labels := not y.is_floating_point() or is_binary(y.abs()):
-                answers = x > 0 if y.numel() == prediction.numel() else x == x.amax(1, True)
-                correlation = min(correlation, _correlation(answers.double(), target))
-            found.append((correlation, labels))
-    best, labels = max(found, default=(0, False))
-    return {"target_correlation": best} if labels or best > 0 else {}
+def _class_rows(
+    function: str, prediction: Tensor, target: Tensor, ignore_index: int, weight: Tensor | None
+) -> ScoredRows:
+    layout = classify(prediction.shape, target, function)
+    assert layout is not None  # a class loss fixes the layout
+    predictions = as_rows(prediction, layout.axis)
+    if layout.kind is TargetKind.ONE_HOT:
+        probabilities = as_rows(target, layout.axis).float()
+        return ScoredRows(predictions, probabilities, terms=len(probabilities))
+    scored = (target.flatten() != ignore_index).nonzero().flatten()
+    classes = target.flatten()[scored].long()
+    terms = len(classes) if weight is None else float(weight[classes].sum())
+    return ScoredRows(predictions, classes, terms=terms, scored=scored)
 
 
-def _correlation(x: Tensor, y: Tensor) -> float:
-    x, y = x - x.mean(0), y - y.mean(0)
-    return float(((x * y).sum() / (x.norm() * y.norm())).nan_to_num())
+def _elementwise_rows(prediction: Tensor, target: Tensor) -> ScoredRows:
+    terms = math.prod(np.broadcast_shapes(prediction.shape, target.shape))
+    broadcast = terms > max(prediction.numel(), target.numel())
+    return ScoredRows(feature_rows(prediction), feature_rows(target), terms, broadcast=broadcast)
 
 
-def _candidates(x: Tensor, y: Tensor) -> Iterator[tuple[Callable, tuple[Tensor, Tensor]]]:
-    if not (x.ndim and y.ndim and len(x) == len(y) and y.numel()):
-        return
-    indices = x.ndim == 2 and not y.is_floating_point() and y.numel() == len(y)
-    if indices and y.min() >= 0 and y.max() < x.shape[1] > 1:
-        yield functional.cross_entropy, (x, y.flatten().long())
-    if x.numel() == y.numel():
-        y = y.float().reshape(x.shape)
-        if x.ndim == 2 and x.shape[1] > 1 and is_binary(y) and y.sum(1).eq(1).all():
-            yield functional.cross_entropy, (x, y.argmax(1))
-        for func in (
-            functional.mse_loss,
-            functional.l1_loss,
-            functional.binary_cross_entropy_with_logits,
-        ):
-            yield func, (x, y)
+def _class_count(function: str, outputs: int, targets: Tensor) -> int:
+    """Return how many classes there are, or 0 if the targets are numbers."""
+    if function in CLASS_LOSSES:
+        return max(2, outputs)
+    kind = kind_of_rows(targets, function)
+    if function in BINARY_LOSSES:
+        return 0 if kind is TargetKind.NUMBERS else max(2, outputs)
+    return outputs if kind is TargetKind.ONE_HOT and outputs > 1 else 0
 
 
-def _misuse(function: str, spec: LossSpec, predicted: Tensor, targets: Tensor) -> str:
-    """What the values show to be wrong with this call, if anything."""
-    if len(predicted) > 1 and not _near_one(predicted.sum(1)):
-        log_sums = predicted.logsumexp(0).exp()
-        over_batch = (_near_one(predicted.sum(0)) and predicted.min() >= 0) or _near_one(log_sums)
-        if over_batch and not _near_one(predicted.logsumexp(1).exp()):
-            return "softmax_over_batch"
-    if spec.name == "cross_entropy":
-        if spec.outputs == 1:
-            return "one_logit"
-        if targets.ndim == 2 and not _near_one(targets.sum(1)):
-            return "targets_not_probabilities"
-        if function == "nll_loss" and not _near_one(predicted.logsumexp(1).exp()):
-            if predicted.max() <= 0:
-                return "nll_unnormalised"
-            return "nll_probabilities" if _near_one(predicted.sum(1)) else "nll_logits"
-    elif spec.binary and (targets.min() < 0 or targets.max() > 1):
-        return "targets_out_of_range"
-    elif spec.outputs == 1 and not (spec.binary or (targets % 1).any() or targets.min()):
-        return "classes_as_numbers" if 3 <= len(targets.unique()) <= len(targets) / 4 else ""
-    return ""
+def _sample_predictions(rows: ScoredRows) -> Tensor:
+    """Return about ENTRIES numbers of the scored predictions, on the CPU.
+
+    Where predictions and targets have one shape, these are the rows of the targets' sample.
+    """
+    if rows.scored is None:
+        return sample_rows(rows.predictions, ENTRIES).cpu().float()
+    row_count = math.ceil(ENTRIES / rows.predictions.shape[1])
+    return rows.predictions[sample_rows(rows.scored, row_count)].cpu().float()
 
 
-def _near_one(values: Tensor) -> bool:
-    return bool(((values - 1).abs() < 0.02).all())
-
-
-def _columns(tensor: Tensor) -> Tensor:
-    """An image or a sequence of targets has one constant guess per channel or feature."""
-    if tensor.ndim < 2:
-        return tensor.detach().reshape(-1, 1).float()
-    return as_rows(tensor, 1 if tensor.ndim > 3 else -1).float()
-
-
-def _score(spec: LossSpec, predicted: Tensor, targets: Tensor) -> float:
+def _score(spec: LossSpec, rows: ScoredRows, predictions: Tensor, targets: Tensor) -> float:
+    """Return the accuracy or R². `predictions` and `targets` are the samples of `rows`."""
+    if rows.scored is not None:
+        if not predictions.isfinite().all():
+            return math.nan
+        # Every row is counted, since the sample of a large vocabulary holds only a few.
+        answers = rows.predictions.argmax(1)[rows.scored]
+        return int((answers == rows.targets).sum()) / len(rows.targets)
+    if rows.broadcast or rows.predictions.shape != rows.targets.shape:
+        return math.nan
+    logits = "logits" in spec.name
     if not spec.classes:
-        return task.score_of(predicted, targets) if len(targets) >= 8 else math.nan
+        if len(targets) < MIN_R2_ROWS:
+            return math.nan
+        return task.score_of(torch.sigmoid(predictions) if logits else predictions, targets)
     if spec.binary:
-        guesses = predicted > (0 if "logits" in spec.name else 0.5)
-        return float((guesses == (targets > 0.5)).float().mean())
-    return task.score_of(predicted, targets if targets.ndim == 1 else targets.argmax(1))
+        # Each output counts alone, as in the baselines, even where the rows are one-hot: one
+        # batch of a task with several labels an example can look one-hot by chance.
+        answers = predictions > (0 if logits else 0.5)
+        return float((answers == (targets > 0.5)).float().mean())
+    return task.score_of(predictions, targets.argmax(1))

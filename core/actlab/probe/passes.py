@@ -1,5 +1,7 @@
 """A forward pass inside a training loop: it has a loss, and may be trained on."""
 
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
 from actlab import private_torch
@@ -8,15 +10,28 @@ from actlab.capture.passes import Call, Detail, ForwardPass, Guard
 from actlab.capture.provenance import Origin
 from actlab.capture.tensors import tensors_in
 from actlab.measure.baselines import LossSpec
-from actlab.probe import losses
-from actlab.probe.losses import LossRecord
+from actlab.probe import written_losses
+from actlab.probe.losses import LOSSES, LossRecord, read_loss
 from actlab.probe.replay import CallGraph
 
-ARITHMETIC = frozenset({"sub", "rsub", "mul", "rmul"})
+# A loss that is written out usually starts with one of these, of the prediction and the target.
+SUBTRACTIONS = frozenset({"sub", "rsub"})
+MULTIPLICATIONS = frozenset({"mul", "rmul"})
+MAX_TARGET_CANDIDATES = 8  # tensors of a step that are tried as the target of such a loss
+
+
+class WeightUse(NamedTuple):
+    """How a pass used one weight tensor."""
+
+    order: int  # its place among the weights of the pass, and its bit in `Origin.ancestors`
+    tracked: bool  # whether autograd tracked the layer's output, which it does not under `no_grad`
 
 
 class TrainingPass(ForwardPass):
-    """Follows a batch beyond the model, to its loss. Its calls go into the step's `graph`."""
+    """Follows a batch beyond the model, to its loss. Its calls go into the step's `graph`.
+
+    Whether the pass is training or validation is known only later, if a gradient comes back.
+    """
 
     def __init__(
         self,
@@ -29,105 +44,140 @@ class TrainingPass(ForwardPass):
         super().__init__(first, index, detail, guard)
         self.graph = graph
         self.losses: list[LossRecord] = []
-        self.trained = False  # whether a gradient has come back; to validation none does
-        self.dropout, self.batch_statistics = 0.0, False
-        self.weights: dict[str, tuple[int, bool]] = {}  # each one's order, and if it could learn
+        self.trained = False  # whether a gradient has come back
+        self.dropout = 0.0  # the highest rate that was in force
+        self.batch_statistics = False  # whether a batch norm used the batch's own statistics
+        self.weights: dict[str, WeightUse] = {}  # by name
         self.unregistered: dict[int, Tensor] = {}  # parameters in use that the model does not list
         self.misuses: set[str] = set()  # of calls that a gradient came back through
         self._name_of = index.name_of
-        self._versions: list[int] = []  # of the model's arguments
-        self._hooked = False
-        self._logits: Tensor | None = None
-        self._difference: tuple[Tensor, Origin | None] | None = None
+        self._input_versions: list[int] = []  # they change if the model overwrites its arguments
+        self._awaits_gradient = False  # whether a hook is in place that will set `trained`
+        self._last_layer_output: Tensor | None = None
+        # The first tensor with a gradient that the loop compared with a target by subtraction.
+        self._compared_prediction: Tensor | None = None
+        self._compared_origin: Origin | None = None
 
     def on_enter(self, args: tuple) -> None:
         super().on_enter(args)
-        self._versions = _versions(args)
+        self._input_versions = _versions(args)
 
     def on_return(self, call: Call) -> None:
         super().on_return(call)
-        self.graph.add(call, usable=_versions(call.args) == self._versions)
+        inputs_intact = _versions(call.args) == self._input_versions
+        self.graph.add(call, usable=inputs_intact)
         for output in tensors_in(call.result):
-            self._await_training(output)
+            self._mark_trained_on_gradient(output)
 
     def on_layer(self, weight: str, output: Tensor, axis: int) -> None:
         super().on_layer(weight, output, axis)
         origin = self.provenance.get(output) or Origin()
-        self.weights[weight], self._logits = (origin.order, output.requires_grad), output.detach()
+        self.weights[weight] = WeightUse(order=origin.order, tracked=output.requires_grad)
+        self._last_layer_output = output.detach()
 
     def on_function(self, call: Call, *, inside_model: bool) -> None:
-        name, _, args, kwargs, result = call
-        if name in losses.LOSSES and result.requires_grad:
+        if call.name in LOSSES and call.result.requires_grad:
             self._add_loss(call)
-        elif name.startswith("dropout") and kwargs.get("training", True):
-            self.dropout = max(self.dropout, kwargs.get("p", 0.0))
-        elif name == "batch_norm":
-            self.batch_statistics |= bool(kwargs.get("training"))
-        elif name == "kl_div" and self.detail.gradients and args and args[0].max() > 0:
-            self._suspect("kl_not_log", result)
-        elif name in ARITHMETIC and not inside_model:
-            self._note_arithmetic(name, tensors_in(args), result)
+        elif call.name.startswith("dropout") and call.kwargs.get("training", True):
+            self.dropout = max(self.dropout, call.kwargs.get("p", 0.0))
+        elif call.name == "batch_norm":
+            self.batch_statistics |= bool(call.kwargs.get("training"))
+        elif call.name == "kl_div":
+            self._check_kl_div(call)
+
         if not inside_model:
+            if call.name in SUBTRACTIONS or call.name in MULTIPLICATIONS:
+                self._note_arithmetic(call)
             self.graph.add(call)
         elif self.detail.gradients:
-            for tensor in tensors_in((args, kwargs)):
-                if isinstance(tensor, nn.Parameter) and not self._name_of(tensor):
-                    self.unregistered[id(tensor)] = tensor
+            self._note_unregistered(call)
 
     def on_backward(self) -> None:
+        """Forget earlier gradients, such as those of a penalty that used `autograd.grad`."""
         super().on_backward()
         self.trained = False
         for loss in self.losses:
             loss.scale = 0.0
 
     def written_loss(self, total: Tensor, graph: CallGraph, *, alone: bool) -> LossRecord:
-        """The loss of a pass that no loss function scored. `graph` leads to `total`, and `alone`
-        says that no other pass does."""
+        """Return the loss of a pass that called no loss function.
+
+        `total` is what was backpropagated, and `graph` has the calls that lead to it. `alone` says
+        that no other pass leads to it.
+        """
         factor = self.graph.factor(total)
-        written = LossRecord(LossSpec("custom"), float(total.detach()) / factor, scale=factor)
-        written.made_by = (self.provenance.get(total) or Origin()).made_by
-        difference, origin = self._difference or (None, None)
-        predictions = [own for own in (difference, self._logits) if own is not None]
-        if known := losses.recognise(written, predictions, graph.inputs[:8]):
-            known.overall |= {} if known.spec.classes else _squashed(origin)
-            known.made_by = written.made_by
-        elif self._logits is not None and self.detail.layers and alone:
-            written.overall |= losses.agreement(self._logits, graph.targets[:8])
-        return known or written
+        made_by = (self.provenance.get(total) or Origin()).made_by
+        written = LossRecord(
+            spec=LossSpec("custom"),
+            value=float(total.detach()) / factor,
+            scale=factor,
+            made_by=made_by,
+        )
+        candidates = (self._compared_prediction, self._last_layer_output)
+        predictions = [tensor for tensor in candidates if tensor is not None]
+        usual = written_losses.recognise(written, predictions, graph.inputs[:MAX_TARGET_CANDIDATES])
+        if usual:
+            usual.made_by = made_by
+            if not (usual.spec.classes or usual.spec.binary):
+                usual.overall |= _output_squashed(self._compared_origin)
+            return usual
+        if self._last_layer_output is not None and self.detail.layers and alone:
+            targets = graph.targets[:MAX_TARGET_CANDIDATES]
+            written.overall |= written_losses.target_correlation(self._last_layer_output, targets)
+        return written
 
     def _add_loss(self, call: Call) -> None:
-        record, prediction, target = losses.read(*call[1:], measure=self.detail.layers)
+        record, prediction, target = read_loss(
+            call.func, call.args, call.kwargs, call.result, measure=self.detail.layers
+        )
         origin = self.provenance.get(prediction)
-        record.overall |= _squashed(origin)
+        record.overall |= _output_squashed(origin)
         if origin:
             record.made_by, record.ancestors = origin.made_by, origin.ancestors
         if target.requires_grad or self.provenance.get(target):
             record.made_by |= {"model"}
         call.result.register_hook(self.guard(record.receive))
         self.losses.append(record)
-        if not self._hooked:  # otherwise a loss on a detached output would count as training
-            self._await_training(call.result)
+        # The model's own output is the better sign: a loss on a detached output gets a gradient
+        # too, and does not train the model.
+        if not self._awaits_gradient:
+            self._mark_trained_on_gradient(call.result)
         self.reach_output(prediction)
 
-    def _note_arithmetic(self, name: str, operands: list[Tensor], result: Tensor) -> None:
-        """Predictions and targets, perhaps: the start of a loss that is written out."""
+    def _check_kl_div(self, call: Call) -> None:
+        """`kl_div` takes log-probabilities first, and those are never positive."""
+        if self.detail.gradients and call.args and call.args[0].max() > 0:
+            self._note_misuse_on_gradient("kl_not_log", call.result)
+
+    def _note_arithmetic(self, call: Call) -> None:
+        """Look at a call that may be the start of a loss that is written out."""
+        operands = tensors_in(call.args)
         if len(operands) != 2:
             return
-        y, prediction = sorted(operands, key=lambda tensor: tensor.requires_grad)
-        if not prediction.requires_grad or y.requires_grad or not y.ndim:
+        target, prediction = sorted(operands, key=lambda tensor: tensor.requires_grad)
+        if target.requires_grad or not prediction.requires_grad or not target.ndim:
             return
-        if "sub" in name and not self._difference:
-            self._difference = prediction.detach(), self.provenance.get(prediction)
-        if len(y) > 1 and {y.shape, prediction.shape} == {(len(y),), (len(y), 1)}:
-            self._suspect("broadcast", result)
+        if call.name in SUBTRACTIONS and self._compared_prediction is None:
+            self._compared_prediction = prediction.detach()
+            self._compared_origin = self.provenance.get(prediction)
+        examples = len(target)
+        # Shapes (N,) and (N, 1) broadcast to (N, N), which compares every pair of examples.
+        if examples > 1 and {target.shape, prediction.shape} == {(examples,), (examples, 1)}:
+            self._note_misuse_on_gradient("broadcast", call.result)
 
-    def _suspect(self, misuse: str, result: Tensor) -> None:
+    def _note_unregistered(self, call: Call) -> None:
+        for tensor in tensors_in((call.args, call.kwargs)):
+            if isinstance(tensor, nn.Parameter) and not self._name_of(tensor):
+                self.unregistered[id(tensor)] = tensor
+
+    def _note_misuse_on_gradient(self, misuse: str, result: Tensor) -> None:
+        """The call is a mistake only if it is trained on, and not if it is merely logged."""
         if result.requires_grad:
             result.register_hook(lambda gradient: self.misuses.add(misuse))
 
-    def _await_training(self, tensor: Tensor) -> None:
+    def _mark_trained_on_gradient(self, tensor: Tensor) -> None:
         if tensor.grad_fn is not None:
-            self._hooked = True
+            self._awaits_gradient = True
             tensor.register_hook(self._mark_trained)
 
     def _mark_trained(self, gradient: Tensor) -> None:
@@ -135,10 +185,12 @@ class TrainingPass(ForwardPass):
 
 
 def _versions(args: tuple) -> list[int]:
+    """Return each tensor's count of in-place changes."""
     return [private_torch.version(tensor) for tensor in tensors_in(args)]
 
 
-def _squashed(origin: Origin | None) -> dict[str, float]:
-    """Nothing is said of a prediction that has been through other arithmetic."""
-    known = origin and (origin.pre_activation or origin.squashed)
-    return {"output_squashed": origin.squashed} if origin and known else {}
+def _output_squashed(origin: Origin | None) -> dict[str, float]:
+    """Return the metric `output_squashed`, which is unknown after any other arithmetic."""
+    if origin and (origin.pre_activation or origin.squashed):
+        return {"output_squashed": origin.squashed}
+    return {}

@@ -1,28 +1,43 @@
-"""A model's loss and score on held-out batches, whatever its step does with its outputs."""
+"""A model's loss and score on validation batches, whatever its step does with its outputs."""
 
 import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from actlab.capture.tensors import as_rows, subsample, tensors_in
-from actlab.measure.baselines import is_binary
+from actlab.capture.tensors import sample_rows, tensors_in
 from actlab.measure.task import score_of
 from actlab.probe.losses import ENTRIES, LOSSES
+from actlab.probe.targets import DEFAULT_IGNORE_INDEX, TargetKind, classify, feature_rows
 from actlab.tasks.batches import Batch, examples
 from actlab.tasks.source import Parts, Source
 
-Pair = tuple[Tensor, Tensor]  # guesses and targets: classes (rows,), or numbers (rows, outputs)
+
+class Answers(NamedTuple):
+    """A model's answers beside the right ones: classes (rows,), or numbers (rows, outputs)."""
+
+    predicted: Tensor
+    true: Tensor
 
 
-class Predictions(TorchFunctionMode):
-    """Notes what a step gives to one of PyTorch's losses, and what the model returns."""
+class LossCall(NamedTuple):
+    """What a step gave to one of PyTorch's losses."""
+
+    function: str
+    prediction: Tensor
+    target: Tensor
+    ignore_index: int
+
+
+class PredictionSpy(TorchFunctionMode):
+    """Notes the first call of a usual loss, and through the hook `on_output` the model's output."""
 
     def __init__(self) -> None:
-        self.scored: tuple[str, Tensor, Tensor, int] | None = None  # with the ignored class
+        self.loss_call: LossCall | None = None
         self.output: Any = None
 
     def on_output(self, module: nn.Module, args: tuple, output: Any) -> None:
@@ -30,82 +45,132 @@ class Predictions(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (name := getattr(func, "__name__", "")) in LOSSES and self.scored is None:
-            prediction, y, *_ = tensors_in((args, kwargs))
-            self.scored = name, prediction, y, kwargs.get("ignore_index", -100)
+        name = getattr(func, "__name__", "")
+        if name in LOSSES and self.loss_call is None:
+            prediction, target, *_ = tensors_in((args, kwargs))
+            ignore_index = kwargs.get("ignore_index", DEFAULT_IGNORE_INDEX)
+            self.loss_call = LossCall(name, prediction, target, ignore_index)
         return func(*args, **kwargs)
 
-    def pairs(self, batch: Batch, *, paired: bool) -> list[Pair | None]:
-        """A loss that is written out is taken to be of the output, and of a tensor of the batch."""
-        if self.scored:
-            return [_pair(*self.scored)]
-        outputs, ys = tensors_in(self.output)[:1], tensors_in(batch[1] if paired else batch)
-        return [_pair("", output, y, -100) for output in outputs for y in ys]
+    def candidate_answers(self, batch: Batch, *, paired: bool) -> list[Answers | None]:
+        """Return the answers for each tensor that could be the target; None where it does not fit.
 
-
-def _pair(loss: str, prediction: Tensor, y: Tensor, ignored: int) -> Pair | None:
-    if not (prediction.ndim and y.numel() and prediction.is_floating_point()):
-        return None
-    prediction = prediction.float()
-    if prediction.numel() == y.numel():
-        y = y.reshape(prediction.shape).float()
-        one_hot = y.ndim == 2 and y.shape[1] > 1 and is_binary(y) and (y.sum(1) == 1).all()
-        if one_hot or (loss == "cross_entropy" and y.ndim > 1):
-            return prediction.argmax(1).flatten(), y.argmax(1).flatten()
-        logits = "logits" in loss or (
-            not loss and not 0 <= prediction.min() <= prediction.max() <= 1
-        )
-        if is_binary(y) and (not loss or "binary" in loss):
-            return (prediction > (0 if logits else 0.5)).flatten().long(), y.flatten().long()
-        prediction = prediction.sigmoid() if "logits" in loss else prediction
-        axis = 1 if y.ndim > 3 else -1
-        both = (as_rows(own if own.ndim > 1 else own[:, None], axis) for own in (prediction, y))
-        return subsample(next(both), ENTRIES), subsample(next(both), ENTRIES)
-    axis = min(1, prediction.ndim - 1) if loss else -1
-    if prediction.numel() != y.numel() * prediction.shape[axis] or y.is_floating_point():
-        return None
-    real = y.flatten() != ignored
-    return prediction.argmax(axis).flatten()[real], y.flatten()[real].long()
+        If the step called no usual loss, any tensor of the batch may be the model's target.
+        """
+        if call := self.loss_call:
+            return [_answers(call.prediction, call.target, call.function, call.ignore_index)]
+        outputs = tensors_in(self.output)
+        if not outputs:
+            return []
+        targets = tensors_in(batch[1] if paired else batch)
+        return [_answers(outputs[0], target) for target in targets]
 
 
 def validate(parts: Parts, source: Source, batches: Iterable[Batch]) -> dict[str, float]:
-    """In eval mode. `classes` says whether the score is an accuracy, and `own` is the user's."""
-    pairs, losses, own, rows = [], 0.0, 0.0, 0
-    modes = {module: module.training for module in parts.model.modules()}
-    parts.model.eval()
-    try:
+    """Return the validation metrics of a model, in eval mode.
+
+    Two keys are not metrics. "classes" is their number, and is there if the score is an accuracy.
+    "own" is the mean of the user's own `score`, if the task has one.
+    """
+    answers_by_batch = []
+    total_loss, total_user_score, example_count = 0.0, 0.0, 0
+    with _eval_mode(parts.model):
         for batch in batches:
-            seen = Predictions()
-            with torch.no_grad(), parts.model.register_forward_hook(seen.on_output):
-                with seen:
+            spy = PredictionSpy()
+            with torch.no_grad(), parts.model.register_forward_hook(spy.on_output):
+                with spy:
                     loss = parts.step(parts.model, batch)
-                pairs.append(seen.pairs(batch, paired=source.paired))
+                answers_by_batch.append(spy.candidate_answers(batch, paired=source.paired))
                 if source.score:
-                    given = (seen.output, batch[1]) if source.paired else (parts.model, batch)
-                    own += float(source.score(*given)) * examples(batch)
-            losses, rows = losses + float(loss) * examples(batch), rows + examples(batch)
+                    arguments = (spy.output, batch[1]) if source.paired else (parts.model, batch)
+                    total_user_score += float(source.score(*arguments)) * examples(batch)
+            total_loss += float(loss) * examples(batch)
+            example_count += examples(batch)
+
+    metrics = {"val_loss": total_loss / example_count, "val_rows": example_count}
+    if source.score:
+        metrics["own"] = total_user_score / example_count
+    metrics |= _best_score(answers_by_batch)
+    if "val_score" in metrics and not math.isfinite(total_loss):
+        metrics["val_score"] = math.nan
+    return metrics
+
+
+@contextmanager
+def _eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
     finally:
         for module, training in modes.items():
             module.training = training
-    found = {"val_loss": losses / rows, "val_rows": rows}
-    found |= {"own": own / rows} if source.score else {}
-    # Of several tensors that could be the target, it is the one that the outputs follow best.
-    scores = list(filter(None, map(_score, zip(*pairs, strict=False))))
-    found |= max(scores, key=lambda own: own["val_score"] - own["val_constant_score"], default={})
-    return found | ({"val_score": math.nan} if scores and not math.isfinite(losses) else {})
 
 
-def _score(pairs: Iterable[Pair | None]) -> dict[str, float]:
-    """Accuracy or R², of the pairs that are like the first."""
-    known = [pair for pair in pairs if pair and len(pair[1])]
-    kinds = [(y.shape[1:], y.dtype) for _, y in known]
-    if not (alike := [pair for pair, kind in zip(known, kinds, strict=True) if kind == kinds[0]]):
+def _answers(
+    prediction: Tensor, target: Tensor, loss: str = "", ignore_index: int = DEFAULT_IGNORE_INDEX
+) -> Answers | None:
+    """Turn one batch's predictions into answers. `loss` is the function they went into, if any."""
+    if not (prediction.ndim and prediction.is_floating_point()):
+        return None
+    layout = classify(prediction.shape, target, loss, ignore_index=ignore_index)
+    if layout is None:
+        return None
+    prediction = prediction.float()
+    if layout.kind is TargetKind.CLASS_INDICES:
+        classes = target.flatten().long()
+        scored = classes != ignore_index
+        return Answers(prediction.argmax(layout.axis).flatten()[scored], classes[scored])
+
+    target = target.reshape(prediction.shape).float()
+    if layout.kind is TargetKind.ONE_HOT:
+        axis = layout.axis
+        return Answers(prediction.argmax(axis).flatten(), target.argmax(axis).flatten())
+    if layout.kind is TargetKind.BINARY:
+        threshold = 0 if _are_logits(prediction, loss) else 0.5
+        return Answers((prediction > threshold).flatten().long(), target.flatten().long())
+    if "logits" in loss:
+        prediction = prediction.sigmoid()
+    # Tensors of one shape are sampled at the same rows.
+    return Answers(
+        predicted=sample_rows(feature_rows(prediction), ENTRIES),
+        true=sample_rows(feature_rows(target), ENTRIES),
+    )
+
+
+def _are_logits(prediction: Tensor, loss: str) -> bool:
+    """Whether predictions of 0 or 1 are logits. Without a loss to say, their range decides."""
+    if loss:
+        return "logits" in loss
+    are_probabilities = prediction.min() >= 0 and prediction.max() <= 1
+    return not are_probabilities
+
+
+def _best_score(answers_by_batch: list[list[Answers | None]]) -> dict[str, float]:
+    """Of the tensors that could be the target, score the one that the outputs follow best."""
+    answers_by_candidate = zip(*answers_by_batch, strict=False)
+    scores = [_score(answers) for answers in answers_by_candidate]
+    return max(
+        filter(None, scores),
+        key=lambda score: score["val_score"] - score["val_constant_score"],
+        default={},
+    )
+
+
+def _score(answers_by_batch: Iterable[Answers | None]) -> dict[str, float]:
+    """Return the accuracy or R² over the batches whose answers are of the first one's kind."""
+    usable = [answers for answers in answers_by_batch if answers and len(answers.true)]
+    if not usable:
         return {}
-    guesses, y = (torch.cat(side).cpu() for side in zip(*alike, strict=True))
-    if y.is_floating_point():
-        return {"val_score": score_of(guesses, y), "val_constant_score": 0.0}
+    kind = usable[0].true.shape[1:], usable[0].true.dtype
+    alike = [answers for answers in usable if (answers.true.shape[1:], answers.true.dtype) == kind]
+    predicted = torch.cat([answers.predicted for answers in alike]).cpu()
+    true = torch.cat([answers.true for answers in alike]).cpu()
+    if true.is_floating_point():
+        return {"val_score": score_of(predicted, true), "val_constant_score": 0.0}
+    _, class_sizes = true.unique(return_counts=True)
     return {
-        "val_score": float((guesses == y).double().mean()),
-        "val_constant_score": float(y.unique(return_counts=True)[1].max() / len(y)),
-        "classes": max(int(y.max()), 1) + 1,
+        "val_score": float((predicted == true).double().mean()),
+        "val_constant_score": float(class_sizes.max() / len(true)),
+        "classes": max(int(true.max()), 1) + 1,
     }
