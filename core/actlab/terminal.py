@@ -1,14 +1,17 @@
-"""Runs, fixes and sweeps in the terminal. Markup is off, so that users' text stays text."""
+"""Prints runs, fixes and studies in the terminal.
+
+Rich's markup is off and control characters are spelt out, so that users' text stays text.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rich import box
+import rich.box
+import rich.table
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
-from rich.table import Table
 from rich.text import Text
 
 from actlab import data
@@ -25,59 +28,74 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SEVERITY_STYLES = {"problem": "bold red", "warning": "yellow", "note": "dim"}
-BEST_CELLS = 5
+BEST_RUNS_LISTED = 5  # of a sweep
+LONGEST_UNBROKEN_WORD = 10  # characters, in a table whose cells have several lines
+WIDE_TERMINAL = 120  # characters
+# These columns of the layer table are left out always, or in a terminal that is not wide.
+HIDDEN_COLUMNS = {"Fed by", "Read by"}
+WIDE_ONLY_COLUMNS = {"Activation", "Dead units", "Output std"}
 
 console = Console(markup=False, highlight=False, emoji=False)
 
 
 @contextmanager
 def progress(title: str, total: int | None) -> Iterator[Callable[..., None]]:
-    """Yields a function of how many are done and, if it was not known, of how many."""
+    """Shows a progress bar on stderr, and yields the function `advance(done, total)`.
+
+    That function's `total` is needed only if it was not known here.
+    """
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(title, total=total)
-        yield lambda done, total=total: bar.update(task, completed=done, total=total)
+
+        def advance(done: int, total: int | None = total) -> None:
+            bar.update(task, completed=done, total=total)
+
+        yield advance
 
 
 def say(text: str, **options: Any) -> None:
+    """Prints plain text. The options are those of Rich's `Console.print`."""
     console.print(printable(text), **options)
 
 
-def _table(table: tables.Table, *, lines: bool = False) -> None:
-    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, leading=lines)
+def _print_table(table: tables.Table, *, multiline: bool = False) -> None:
+    """If the cells are `multiline`, rows get a blank line between them and words are kept whole."""
+    rich_table = rich.table.Table(
+        box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, leading=int(multiline)
+    )
     for heading, *cells in zip(table.headings, *table.rows, strict=True):
-        longest = max(map(len, " ".join([heading, *cells]).split()), default=0)
-        drawn.add_column(
-            Text(printable(heading)), overflow="fold", min_width=min(longest, 10) * lines
-        )
+        min_width = 0
+        if multiline:
+            words = " ".join([heading, *cells]).split()
+            min_width = min(max(map(len, words), default=0), LONGEST_UNBROKEN_WORD)
+        rich_table.add_column(Text(printable(heading)), overflow="fold", min_width=min_width)
     for row in table.rows:
-        drawn.add_row(*(Text(printable(cell)) for cell in row))
-    console.print(drawn)
+        rich_table.add_row(*(Text(printable(cell)) for cell in row))
+    console.print(rich_table)
 
 
 def show_data(experiment: Experiment) -> None:
-    if experiment.dataset not in data.BUILT_IN:
-        preview = data.preview(
-            experiment.dataset, experiment.target, experiment.task, experiment.columns
-        )
-        say(tables.reading(preview))
-        for note in preview.notes:
-            say(f"  {note}", style="dim")
+    """Says how a user's file was read. It prints nothing for a built-in data set."""
+    if experiment.dataset in data.BUILT_IN:
+        return
+    preview = data.preview(
+        experiment.dataset, experiment.target, experiment.task, experiment.columns
+    )
+    say(tables.reading(preview))
+    for note in preview.notes:
+        say(f"  {note}", style="dim")
 
 
 def show_run(run: Run, *, advice: bool) -> None:
+    """Prints the last frame, the verdict and the findings, with their untried advice if asked."""
     say(run.name, style="bold")
-    say(tables.progress(run) + " · stopped before its end" * (run.status == "stopped"))
-    layers = tables.layers(run)
-    hidden = set() if console.width >= 120 else {"Activation", "Dead units", "Output std"}
-    hidden |= {"Fed by", "Read by"}
-    kept = [index for index, heading in enumerate(layers.headings) if heading not in hidden]
-    headings, *rows = ([row[index] for index in kept] for row in (layers.headings, *layers.rows))
-    _table(tables.Table(headings, rows))
-    tone = "red" if run.verdict in SICK else "green" if run.state == "healthy" else "yellow"
-    damage = ", but it is damaged" if run.learning == "unknown" else ", but it learns with damage"
-    damage *= run.state == "damaged"
-    say(f"Verdict: {run.verdict}{damage}", style=f"bold {tone}")
+    progress_line = tables.progress(run)
+    if run.status == "stopped":
+        progress_line += " · stopped before its end"
+    say(progress_line)
+    _print_table(_fit_to_terminal(tables.layers(run)))
+    _print_verdict(run)
     say(f"Learning: {run.learning}")
     say(run.diagnosis.summary, end="\n\n")
     for finding in run.findings:
@@ -87,29 +105,63 @@ def show_run(run: Run, *, advice: bool) -> None:
             say(f"  Untried advice: {finding.advice}", style="dim")
 
 
+def _fit_to_terminal(table: tables.Table) -> tables.Table:
+    """Drops the columns of the layer table for which there is no room."""
+    hidden = set(HIDDEN_COLUMNS)
+    if console.width < WIDE_TERMINAL:
+        hidden |= WIDE_ONLY_COLUMNS
+    kept = [index for index, heading in enumerate(table.headings) if heading not in hidden]
+
+    def kept_cells(row: list[str]) -> list[str]:
+        return [row[index] for index in kept]
+
+    return tables.Table(kept_cells(table.headings), [kept_cells(row) for row in table.rows])
+
+
+def _print_verdict(run: Run) -> None:
+    text = f"Verdict: {run.verdict}"
+    if run.state == "damaged":
+        text += (
+            ", but it is damaged" if run.learning == "unknown" else ", but it learns with damage"
+        )
+    if run.verdict in SICK:
+        colour = "red"
+    elif run.state == "healthy":
+        colour = "green"
+    else:
+        colour = "yellow"
+    say(text, style=f"bold {colour}")
+
+
 def show_fixes(run: Run) -> None:
     if run.fixes:
-        _table(tables.fixes(run.fixes))
+        _print_table(tables.fixes(run.fixes))
         say(tables.conclusion(run.fixes))
-        say(tables.best_code(run.fixes), soft_wrap=True)
+        say(tables.best_code(run.fixes), soft_wrap=True)  # Wrapped code could not be pasted.
 
 
 def show_sweep(table: "pd.DataFrame", axes: list[str]) -> None:
+    """Prints how many runs ended in each state, and the settings of those that scored best."""
     counts = table["state"].value_counts().items()
-    _table(tables.Table(["Verdict", "Runs"], [[STATES[v], str(n)] for v, n in counts]))
-    best = table.nlargest(BEST_CELLS, "val_score").to_dict("records")
-    rows = [[*(show(row[name]) for name in axes), number(row["val_score"], ".3f")] for row in best]
-    _table(tables.Table([*axes, "Best scores"], rows))
+    count_rows = [[STATES[state], str(count)] for state, count in counts]
+    _print_table(tables.Table(["Verdict", "Runs"], count_rows))
+
+    best_rows = []
+    for outcome in table.nlargest(BEST_RUNS_LISTED, "val_score").to_dict("records"):
+        settings = [show(outcome[name]) for name in axes]
+        best_rows.append([*settings, number(outcome["val_score"], ".3f")])
+    _print_table(tables.Table([*axes, "Best scores"], best_rows))
 
 
 def show_stress(stress: Stress) -> None:
     say(stress.title, style="bold")
-    _table(stress.text_table(), lines=True)
+    _print_table(stress.text_table(), multiline=True)
     say(repr(stress), end="\n\n")
     say(stress.method, style="dim")
 
 
 def show_files(folder: Path | None, exports: Iterable[Path]) -> None:
+    """Says where a run is kept and which files were written."""
     if folder:
         say(f"\nKept in {folder}", soft_wrap=True)
     for path in exports:

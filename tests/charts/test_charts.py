@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 
 import actlab
 from actlab.charts import attention, board, colours, comparison, history, layers, phase, units
-from actlab.charts.chart import View, thinned
+from actlab.charts.chart import View, thinned_indices
 from actlab.diagnose.findings import Chart as LinkedChart
 from actlab.recording import Frame, Recording
 from actlab.report import export
 from actlab.report import html as report
+from actlab.report.svg.drawing import draw
 
 RUNS = {
     "2-D": {"dataset": "moons", "events": [{"step": 5, "lr": 0.1}]},
@@ -32,7 +33,12 @@ def train(**settings):
 
 
 def test_every_spec_is_valid_vega_lite():
-    charts = [units.UNIT_MAP, units.UNIT_HISTORY, units.UNIT_RESPONSE, *layers.bars(True).values()]
+    charts = [
+        units.UNIT_MAP,
+        units.UNIT_HISTORY,
+        units.UNIT_RESPONSE,
+        *layers.bar_charts(True).values(),
+    ]
     charts.append(attention.HEADS)
     for name in ("2-D", "one unit", "deep"):
         rows = board.later_rows(View(train(**RUNS[name]).recording), ())
@@ -56,10 +62,12 @@ def test_bars_and_map_show_the_recorded_numbers():
     run = train(lr=0.3)
     view, last = View(run.recording), run.layers.query("step == 20")
     assert (
-        layers.bars(False)["sparsity"].tables(view)["bars"]["share"].to_pylist()
+        layers.bar_charts(False)["sparsity"].tables(view)["bars"]["share"].to_pylist()
         == last.sparsity.tolist()
     )
-    lost = layers.bars(False)["dead"].tables(view)["bars"].to_pandas().query("state == 'dead'")
+    lost = (
+        layers.bar_charts(False)["dead"].tables(view)["bars"].to_pandas().query("state == 'dead'")
+    )
     assert lost.share.tolist() == last.dead.tolist()
     assert last.dead.max() > 0
     cells = units.UNIT_MAP.tables(view)["cells"]
@@ -88,13 +96,16 @@ def test_a_diverged_seed_counts_as_the_worst_and_is_named():
 def test_layers_are_drawn_by_name():
     recording, names = train(depth=3).recording, ["encoder.10", "encoder.2", "decoder.act"]
     named = [
-        own.model_copy(update={"name": n})
-        for own, n in zip(recording.setup.layers, names, strict=True)
+        layer.model_copy(update={"name": name})
+        for layer, name in zip(recording.setup.layers, names, strict=True)
     ]
     recording.setup = recording.setup.model_copy(update={"layers": tuple(named)})
     view = View(recording)
-    for chart in (*layers.bars(view.named).values(), history.over_time("stuck", view)):
-        texts = re.findall(r">([a-z]+\.\w+)</text>", report.svg(chart, view, 400))
+    for chart in (
+        *layers.bar_charts(view.has_long_names).values(),
+        history.over_time("stuck", view),
+    ):
+        texts = re.findall(r">([a-z]+\.\w+)</text>", draw(chart, view, 400))
         assert texts == names
 
 
@@ -109,7 +120,7 @@ def test_numbers_read_as_people_write_them(name):
 def test_a_deep_map_has_a_fixed_scale_and_its_own_colour_for_zero():
     def cells(measure, **settings):
         view = View(train(depth=12, **settings).recording)
-        drawn = report.svg(history.over_time(measure, view), view, 400)
+        drawn = draw(history.over_time(measure, view), view, 400)
         assert "<linearGradient" in drawn
         return set(re.findall(r'crispEdges"[^>]* fill="([^"]+)"', drawn))
 
@@ -153,6 +164,6 @@ def test_a_run_without_frames_still_has_a_report():
 
 @given(st.integers(1, 5000), st.integers(3, 200))
 def test_thinning_keeps_the_ends_and_the_limit(count, most):
-    kept = thinned(count, most)
+    kept = thinned_indices(count, most)
     assert (kept[0], kept[-1]) == (0, count - 1)
     assert len(kept) <= most

@@ -62,9 +62,8 @@ def test_a_report_says_how_each_run_was_trained_and_how_far():
 
 def test_each_fix_says_why_it_stands_where_it_does():
     def fix(label, score, works, verdict="healthy", changes=True):
-        own = {"lr": score} if changes else {}
         return Fix(
-            changes=own,
+            changes={"lr": score} if changes else {},
             label=label,
             val_score=score,
             scores=(score,) * 3,

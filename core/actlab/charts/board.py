@@ -1,20 +1,22 @@
-"""Which charts show a run, and in what order. Pages and reports lay out the same rows."""
+"""Chooses which charts show a run, and in what order. Pages and reports lay out the same rows."""
 
 from dataclasses import replace
 from functools import cache
 
-from actlab.charts import attention, history, layers
-from actlab.charts.chart import Chart, View
+from actlab.charts import attention, history, layers, learning, pre_activations
+from actlab.charts.chart import DEFAULT_HEIGHT, Chart, View
 from actlab.charts.fit import fit_chart
-from actlab.diagnose import Diagnosis
+from actlab.diagnose import Diagnosis, Finding
 from actlab.recording import Setup
 
-Row = dict[str, Chart[View]]  # by the name that a finding links to
+Row = dict[str, Chart[View]]  # Charts by name. A finding links to a chart by that name.
 Names = tuple[str, ...]
 
-ACROSS = 3
-LATER_ROWS = 5  # at most
-OVER_TIME = {
+CHARTS_PER_ROW = 3
+LATER_ROWS = 5  # The most rows that `later_rows` returns.
+
+# The charts that follow every layer over time, with the measure that each one draws.
+HISTORY_MEASURES = {
     "sparsity_history": "sparsity",
     "dead_history": "stuck",
     "gradient_history": "pre_grad_rms",
@@ -22,69 +24,124 @@ OVER_TIME = {
     "saturation_history": "saturated",
     "signal": "signal",
 }
-ORDER = (
-    "sparsity_history", "dead_history", "gradient_history", "loss", "score", "updates",
-    "saturation_history", "signal", "saturation", "sparsity", "dead", "gradient",
-)  # fmt: skip
-RECTIFIED, SATURATING = ("sparsity", "dead", "gradient"), ("saturation", "inputs", "gradient")
-# The first row, for the problems that it would not show as it is.
-FOR_PROBLEM = {
-    "dying_units": RECTIFIED,
-    "saturation": SATURATING,
+# The small charts, in the order of the later rows. The others are taller, and share the last row.
+SMALL_CHARTS = (
+    "sparsity_history",
+    "dead_history",
+    "gradient_history",
+    "loss",
+    "score",
+    "updates",
+    "saturation_history",
+    "signal",
+    "saturation",
+    "sparsity",
+    "dead",
+    "gradient",
+)
+
+RECTIFIER_ROW = ("sparsity", "dead", "gradient")
+SATURATING_ROW = ("saturation", "inputs", "gradient")
+# These problems have the same first row whatever the activation.
+FIRST_ROW_BY_PROBLEM = {
+    "dying_units": RECTIFIER_ROW,
+    "saturation": SATURATING_ROW,
     "vanishing_gradients": ("signal", "inputs", "gradient"),
     "exploding_gradients": ("loss", "signal", "updates"),
 }
 
 
 def leading(setup: Setup, diagnosis: Diagnosis) -> Names:
-    """The charts of the first row: those that show the problem at hand, or else the one that these
-    activations are prone to."""
+    """Names the charts of the first row.
+
+    They show the first problem or warning. If there is none, they show the problem that the
+    network's activations are prone to.
+    """
     if not setup.layers:
         return ()
-    curves = [layer.curve for layer in setup.layers]
-    zeros = any(curve.rectifier or curve.stepwise for curve in curves)
-    saturates = any(segment.saturated for curve in curves for segment in curve.segments)
-    usual = SATURATING if saturates and not zeros else RECTIFIED
-    first = next((own for own in diagnosis.findings if own.severity != "note"), None)
-    if first and first.chart == "attention":
-        return "attention", "dead", "signal" if setup.inspected else "loss"
+    usual_row = _usual_row(setup)
+    faults = [finding for finding in diagnosis.findings if finding.severity != "note"]
     if setup.inspected:
-        return *usual[:2], "gradient" if first and first.chart == "gradient" else "signal"
-    if first is None:
-        return usual
-    if first.kind == "unscaled_data":
-        return "signal", "loss", "saturation" if usual == SATURATING else "dead"
-    if first.kind in FOR_PROBLEM or first.chart in (*usual, "units"):
-        return FOR_PROBLEM.get(first.kind, usual)
-    return "loss", "score" if first.chart == "loss" else first.chart, "gradient"
+        return _row_for_inspection(usual_row, faults[0].chart if faults else None)
+    if faults:
+        return _row_for_finding(usual_row, faults[0])
+    return usual_row
+
+
+def _usual_row(setup: Setup) -> Names:
+    curves = [layer.curve for layer in setup.layers]
+    if any(curve.rectifier or curve.stepwise for curve in curves):
+        return RECTIFIER_ROW
+    if any(segment.saturated for curve in curves for segment in curve.segments):
+        return SATURATING_ROW
+    return RECTIFIER_ROW
+
+
+def _row_for_inspection(usual_row: Names, linked_chart: str | None) -> Names:
+    """An inspected model was not trained, so it has no chart of the loss or of anything in time."""
+    if linked_chart == "attention":
+        return "attention", "dead", "signal"
+    last_chart = "gradient" if linked_chart == "gradient" else "signal"
+    return *usual_row[:2], last_chart
+
+
+def _row_for_finding(usual_row: Names, finding: Finding) -> Names:
+    if finding.chart == "attention":
+        return "attention", "dead", "loss"
+    if finding.kind == "unscaled_data":
+        damage_chart = "saturation" if usual_row == SATURATING_ROW else "dead"
+        return "signal", "loss", damage_chart
+    if finding.kind in FIRST_ROW_BY_PROBLEM:
+        return FIRST_ROW_BY_PROBLEM[finding.kind]
+    if finding.chart in usual_row or finding.chart == "units":  # The map of units is always shown.
+        return usual_row
+    middle_chart = "score" if finding.chart == "loss" else finding.chart
+    return "loss", middle_chart, "gradient"
 
 
 def first_row(view: View, names: Names) -> Row:
-    charts = _charts(view)
-    return {name: _sized(charts[name], layers.HEIGHT) for name in names}
+    """Returns the charts that `leading` named, all of one height."""
+    charts = _available_charts(view)
+    return {name: _with_height(charts[name], layers.HEIGHT) for name in names}
 
 
 def later_rows(view: View, first: Names) -> list[Row]:
-    """All that is not in the first row, or the map of units."""
-    charts = {name: chart for name, chart in _charts(view).items() if name not in first}
-    small = [(name, _sized(charts[name], 190)) for name in ORDER if name in charts]
-    rows = [dict(small[start : start + ACROSS]) for start in range(0, len(small), ACROSS)]
-    large = {name: chart for name, chart in charts.items() if name not in ORDER}
-    return rows + [large] * bool(large)
+    """Returns all the charts that are not named in `first`, apart from those of single units."""
+    charts = {name: chart for name, chart in _available_charts(view).items() if name not in first}
+    small_names = [name for name in SMALL_CHARTS if name in charts]
+    rows = []
+    for start in range(0, len(small_names), CHARTS_PER_ROW):
+        names = small_names[start : start + CHARTS_PER_ROW]
+        rows.append({name: _with_height(charts[name], DEFAULT_HEIGHT) for name in names})
+    tall_charts = {name: chart for name, chart in charts.items() if name not in SMALL_CHARTS}
+    if tall_charts:
+        rows.append(tall_charts)
+    return rows
 
 
-def _charts(view: View) -> Row:
-    score = history.ACCURACY if view.recording.setup.classes else history.R_SQUARED
-    setup, charts = view.recording.setup, Row()
+def _available_charts(view: View) -> Row:
+    setup = view.recording.setup
+    trained = not setup.inspected
+    charts: Row = {}
     if setup.layers:
-        charts |= layers.bars(view.named) | {"inputs": layers.INPUTS}
-        charts |= {"fit": fit} if (fit := fit_chart(view)) else {}
-    if not setup.inspected:
-        charts |= {"loss": history.LOSS, "score": score}
-        charts |= {n: history.over_time(m, view) for n, m in OVER_TIME.items() if setup.layers}
-    return charts | ({"attention": attention.HEADS} if setup.attention else {})
+        charts |= layers.bar_charts(view.has_long_names)
+        charts["inputs"] = pre_activations.HISTOGRAMS
+        fit = fit_chart(view)
+        if fit is not None:
+            charts["fit"] = fit
+    if trained:
+        charts["loss"] = learning.LOSS
+        charts["score"] = learning.ACCURACY if setup.classes else learning.R_SQUARED
+    if trained and setup.layers:
+        # The signal over time takes the place of the bar chart that has the same name.
+        for name, measure in HISTORY_MEASURES.items():
+            charts[name] = history.over_time(measure, view)
+    if setup.attention:
+        charts["attention"] = attention.HEADS
+    return charts
 
 
 @cache
-def _sized(chart: Chart[View], height: int) -> Chart[View]:
+def _with_height(chart: Chart[View], height: int) -> Chart[View]:
+    """This is cached because each new `Chart` builds its spec again."""
     return replace(chart, height=height)

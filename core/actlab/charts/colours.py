@@ -1,5 +1,8 @@
-"""One colour per state and per verdict. Mid-tones, to read on light and dark pages, and apart in
-lightness as well as hue, to read with any colour vision."""
+"""The colours of all the charts. Each state and each verdict has one colour everywhere.
+
+The colours are mid-tones, so that they read on light and dark pages. They differ in lightness as
+well as in hue, so that they read with any colour vision.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -7,11 +10,12 @@ import altair as alt
 import numpy as np
 from PIL import ImageColor
 
-INK = "#858c97"
-ACCENT = "#3d8fd6"
-SPARSE = "#2a9d8f"
-GRADIENT = "#8e6bd1"
-ZERO = "#9aa1ab"  # on a colour scale
+INK = "#858c97"  # Text, rules and other neutral marks.
+ACCENT = "#3d8fd6"  # The signal and the pre-activations.
+SPARSE = "#2a9d8f"  # Bars of sparsity.
+GRADIENT = "#8e6bd1"  # Bars of the gradient's size.
+ZERO = "#9aa1ab"  # A value of exactly zero, beside a colour scale.
+PALE = "#e4e7eb"  # What a `tint` fades to.
 
 # Stops of the continuous scales, from ColorBrewer's YlOrRd and Matplotlib's viridis and plasma.
 HEAT = ("#fff0a9", "#fed976", "#feb24c", "#fd8d3c", "#fc4e2a", "#e31a1c", "#af0225")
@@ -48,22 +52,50 @@ VERDICT_COLOURS = {
     "undetermined": STATE_COLOURS["dormant"],
     "refused": "#ffffff00",
 }
+
+BLUE = "#0072b2"
+ORANGE = "#e69f00"
+SKY_BLUE = "#56b4e9"
+VERMILION = "#d55e00"
+# For classes, runs and anything else that has no colour of its own.
 SERIES = (
-    "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#8e5fd9",
+    BLUE, ORANGE, "#009e73", "#cc79a7", SKY_BLUE, VERMILION, "#8e5fd9",
     "#b5a642", "#44aa99", "#ee6677", "#7cb518", "#a6611a", "#5c6bc0", "#7f7f7f",
 )  # fmt: skip
 
 
-def scale(colours: Mapping[str, str]) -> alt.Scale:
-    return alt.Scale(domain=list(colours), range=list(colours.values()))
+def discrete_scale(colour_by_value: Mapping[str, str]) -> alt.Scale:
+    return alt.Scale(domain=list(colour_by_value), range=list(colour_by_value.values()))
+
+
+def to_rgb(colours: Iterable[str]) -> np.ndarray:
+    """Returns an array of shape (colours, RGB), from 0 to 255."""
+    return np.array([ImageColor.getrgb(colour) for colour in colours], dtype=float)
+
+
+def to_hex(rgb: np.ndarray) -> list[str]:
+    """Turns an array of shape (colours, RGB) into "#rrggbb" strings. Fractions are cut off."""
+    return ["#" + bytes(colour).hex() for colour in rgb.astype(np.uint8)]
 
 
 def blend(stops: Sequence[str], shares: np.ndarray) -> list[str]:
-    """The colours at these shares of the way along a scale."""
-    places, values = np.linspace(0, 1, len(stops)), rgb(stops)
-    mixed = np.array([np.interp(shares, places, channel) for channel in values.T]).T
-    return ["#" + bytes(own).hex() for own in mixed.round().astype("u1")]
+    """Returns the colours that lie at these shares, from 0 to 1, of the way along a scale."""
+    stop_shares = np.linspace(0, 1, len(stops))
+    channels = [np.interp(shares, stop_shares, channel) for channel in to_rgb(stops).T]
+    return to_hex(np.array(channels).T.round())
 
 
-def rgb(colours: Iterable[str]) -> np.ndarray:
-    return np.array([ImageColor.getrgb(colour) for colour in colours], dtype=float)
+def tint(rgb: np.ndarray, strength: np.ndarray) -> np.ndarray:
+    """Fades colours of shape (..., RGB) to pale grey where `strength`, of shape (...), is 0."""
+    pale = to_rgb([PALE])[0]
+    strength = np.nan_to_num(strength).clip(0, 1)
+    return pale + strength[..., None] * (rgb - pale)
+
+
+def by_sign(values: np.ndarray) -> np.ndarray:
+    """Returns RGB for values from −1 to 1: orange below zero, pale grey at zero and blue above."""
+    blue = to_rgb([BLUE])[0]
+    orange = to_rgb([ORANGE])[0]
+    is_negative: np.ndarray = values[..., None] < 0
+    rgb = np.where(is_negative, orange, blue)
+    return tint(rgb, np.abs(values))

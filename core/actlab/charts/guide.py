@@ -7,21 +7,22 @@ from typing import Any, NamedTuple
 import altair as alt
 import numpy as np
 
-from actlab.charts import colours
-from actlab.charts.chart import Chart, Tables, decades, extent, on, power_axis, powers, share_axis
+from actlab.charts import axes, colours
+from actlab.charts.chart import Chart, Tables
 from actlab.charts.comparison import palette
+from actlab.charts.marks import from_table, invisible_points
 
-Points = Sequence[
-    tuple[str, str | float, float, float, float]
-]  # series, place, least, median, most
+# The evidence for a claim. Each point is a series' name, a place on the axis, and then the lowest,
+# the median and the highest value there.
+Points = Sequence[tuple[str, str | float, float, float, float]]
 
-COLOUR = alt.Color("colour:N", scale=None)
-BAR_HEIGHT = 17
-DOTTED = 25  # lines with no more points than this show them
+COLOUR_FROM_TABLE = alt.Color("colour:N", scale=None)
+BAR_HEIGHT = 17  # pixels
+MAX_DOTS = 25  # A line with more points than this does not mark them with dots.
 
 
 class Trace(NamedTuple):
-    """A curve to draw, with its flat stretches."""
+    """An activation's curve or its slope, with the stretches of x on which the curve is flat."""
 
     x: Sequence[float]
     y: Sequence[float]
@@ -30,162 +31,193 @@ class Trace(NamedTuple):
 
 
 class Amounts(NamedTuple):
-    """Named bars and their colours."""
+    """The heights of some bars by their names, and their colours in the same order."""
 
     values: Mapping[str, float]
     colours: Sequence[str]
 
 
-def _trace_chart() -> Any:
+def _build_trace() -> Any:
     x = alt.X("x:Q", title="the unit's sum, x", scale=alt.Scale(nice=False))
     x = x.axis(grid=False, tickCount=8)
     y = alt.Y("y:Q", title=None, axis=alt.Axis(tickCount=5, minExtent=26))
-    flat = on("flat").mark_rect(color=colours.STATE_COLOURS["stuck"], opacity=0.16)
-    guide = on("origin").mark_rule(color=colours.INK, opacity=0.5)
+    shading = from_table("flat").mark_rect(color=colours.STATE_COLOURS["stuck"], opacity=0.16)
+    through_origin = from_table("origin").mark_rule(color=colours.INK, opacity=0.5)
     tooltip = [alt.Tooltip("x:Q", format=".2f"), alt.Tooltip("y:Q", format=".3~g")]
-    line = on("line").mark_line(strokeWidth=3, strokeJoin="round")
+    line = from_table("line").mark_line(strokeWidth=3, strokeJoin="round")
     return (
-        flat.encode(x, x2="x2:Q")
-        + guide.encode(x)
-        + guide.encode(y)
-        + line.encode(x, y, COLOUR, tooltip=tooltip)
-        + extent("range", y=y)
+        shading.encode(x, x2="x2:Q")
+        + through_origin.encode(x)
+        + through_origin.encode(y)
+        + line.encode(x, y, COLOUR_FROM_TABLE, tooltip=tooltip)
+        + invisible_points("range", y=y)
     )
 
 
-def _trace(trace: Trace) -> Tables:
-    flat = np.reshape(trace.flat, (-1, 2)).clip(trace.x[0], trace.x[-1])
+def _trace_tables(trace: Trace) -> Tables:
+    flat_starts, flat_ends = np.reshape(trace.flat, (-1, 2)).clip(trace.x[0], trace.x[-1]).T
     return {
-        "flat": {"x": flat[:, 0], "x2": flat[:, 1]},
+        "flat": {"x": flat_starts, "x2": flat_ends},
         "origin": {"x": [0], "y": [0]},
         "line": {"x": trace.x, "y": trace.y, "colour": [trace.colour] * len(trace.x)},
-        "range": {"y": [0, 1]},  # so that a gentle slope looks gentle
+        "range": {"y": [0, 1]},  # The axis covers at least this, so a gentle slope looks gentle.
     }
 
 
-def _numbers(table: str, pattern: str, **placing: Any) -> alt.Chart:
-    marks = on(table).mark_text(fontSize=11, color=colours.INK, **placing)
-    return marks.encode(text=alt.Text("value:Q", format=pattern))
+def _value_labels(table: str, pattern: str, **placement: Any) -> alt.Chart:
+    labels = from_table(table).mark_text(fontSize=11, color=colours.INK, **placement)
+    return labels.encode(text=alt.Text("value:Q", format=pattern))
 
 
-def _amounts_chart(pattern: str, top: float | None) -> Any:
+def _build_amounts(pattern: str, largest: float | None = None) -> Any:
+    """`largest` is the most that a value can be. It fixes the axis, with room for a label."""
     x = alt.X("name:N", title=None, sort=None)
     x = x.axis(labelAngle=0, labelOverlap=False, labelLimit=66)
-    scale = alt.Scale(domain=[0, 1.12 * top], nice=False) if top else alt.Scale()
+    scale = alt.Scale(domain=[0, 1.12 * largest], nice=False) if largest else alt.Scale()
     y = alt.Y("value:Q", axis=None, scale=scale)
-    bars = on("bars").mark_bar(cornerRadiusEnd=3).encode(x, y, COLOUR)
-    return bars + _numbers("bars", pattern, baseline="bottom", dy=-3).encode(x, y)
+    bars = from_table("bars").mark_bar(cornerRadiusEnd=3).encode(x, y, COLOUR_FROM_TABLE)
+    return bars + _value_labels("bars", pattern, baseline="bottom", dy=-3).encode(x, y)
 
 
-def _amounts(amounts: Amounts) -> Tables:
-    names, values = zip(*amounts.values.items(), strict=True)
-    return {"bars": {"name": names, "value": values, "colour": amounts.colours}}
-
-
-def series_colours(points: Points) -> dict[str, str]:
-    return palette(list(dict.fromkeys(series for series, *_ in points)))
-
-
-def _tooltip(share: bool) -> list[Any]:
-    return ["series:N", alt.Tooltip("value:Q", format=".1%" if share else ".3~g")]
-
-
-def _bars_chart(scale: str) -> Any:
-    share = scale == "share"
-    domain = alt.Scale(domain=[0, 1.1], nice=False) if share else alt.Scale()
-    x = partial(alt.X, axis=None, scale=domain)
-    place = alt.Y("place:N", title=None, sort=None, scale=alt.Scale(paddingInner=0.22))
-    rows: dict[str, Any] = {
-        "y": place.axis(labelLimit=140),
-        "yOffset": alt.YOffset("series:N", sort=None),
-    }
-    data = on("points").encode(**rows)
-    numbers = _numbers("points", ".0%" if share else ".2f", align="left", baseline="middle", dx=5)
-    return (
-        data.mark_bar(cornerRadiusEnd=3).encode(x("middle:Q"), COLOUR, tooltip=_tooltip(share))
-        + data.mark_rule(color=colours.INK, strokeWidth=1.5).encode(x("low:Q"), x2="high:Q")
-        + numbers.encode(x("high:Q"), **rows)
-    )
-
-
-def _plain_axis(field: str) -> alt.Y:
-    return alt.Y(f"{field}:Q", title=None, axis=alt.Axis(tickCount=5))
-
-
-def _lines_chart(scale: str, along: str) -> Any:
-    x = alt.X("place:Q", title=along, scale=alt.Scale(zero=False, nice=False, padding=6))
-    x = x.axis(grid=False, tickMinStep=1, format="d", tickCount=5)
-    y = power_axis if scale == "log" else share_axis if scale == "share" else _plain_axis
-    data = on("points").encode(x, COLOUR, detail="series:N")
-    middle = data.encode(y("middle"), tooltip=_tooltip(scale == "share"))
-    return (
-        data.mark_area(opacity=0.15).encode(y("high"), y2="low:Q")
-        + middle.mark_line()
-        + middle.mark_circle(size=26, opacity=1).transform_filter("datum.dotted")
-        + extent("range", y=y("y"))
-    )
-
-
-def _evidence(scale: str, points: Points) -> Tables:
-    series, places, *figures = zip(*points, strict=True)
-    band, colour_of = np.array(figures), series_colours(points)
-    floor, ceiling = decades(band, 0, 0) if scale == "log" else (0, 0)
-    low, middle, high = powers(band, floor) if scale == "log" else band
+def _amounts_tables(amounts: Amounts) -> Tables:
     return {
-        "points": {
-            "series": series,
-            "colour": [colour_of[name] for name in series],
-            "place": places,
-            "low": low,
-            "middle": middle,
-            "high": high,
-            "value": band[1],
-            "dotted": np.full(len(points), len(set(places)) <= DOTTED),
-        },
-        "range": {"y": [floor, ceiling]},
+        "bars": {
+            "name": list(amounts.values),
+            "value": list(amounts.values.values()),
+            "colour": amounts.colours,
+        }
     }
 
 
 @cache
 def evidence(question: str, scale: str, along: str, count: int) -> Chart[Points]:
-    """Lines if there is something to draw them `along`, or else `count` bars."""
-    data = partial(_evidence, scale)
+    """Returns the chart of a claim's evidence.
+
+    If `along` gives the title of an x axis, the chart has lines. Otherwise it has `count` bars.
+    `scale` is "share" for percentages and "log" for a log axis. Any other gives plain numbers.
+    """
     if along:
-        note = "On a log scale." if scale == "log" else ""
-        return Chart(question, note, partial(_lines_chart, scale, along), data, height=220)
-    return Chart(question, "", partial(_bars_chart, scale), data, height=40 + BAR_HEIGHT * count)
+        return Chart(
+            question=question,
+            note="On a log scale." if scale == "log" else "",
+            build=partial(_build_evidence_lines, scale, along),
+            make_tables=partial(_evidence_tables, scale),
+            height=220,
+        )
+    return Chart(
+        question=question,
+        note="",
+        build=partial(_build_evidence_bars, scale),
+        make_tables=partial(_evidence_tables, scale),
+        height=40 + BAR_HEIGHT * count,
+    )
+
+
+def series_colours(points: Points) -> dict[str, str]:
+    series_names = dict.fromkeys(series for series, *_ in points)
+    return palette(list(series_names))
+
+
+def _evidence_tooltip(scale: str) -> list[Any]:
+    return ["series:N", alt.Tooltip("value:Q", format=".1%" if scale == "share" else ".3~g")]
+
+
+def _build_evidence_bars(scale: str) -> Any:
+    x_scale = alt.Scale(domain=[0, 1.1], nice=False) if scale == "share" else alt.Scale()
+    x = partial(alt.X, axis=None, scale=x_scale)
+    y = alt.Y("place:N", title=None, sort=None, scale=alt.Scale(paddingInner=0.22))
+    row_channels: dict[str, Any] = {
+        "y": y.axis(labelLimit=140),
+        "yOffset": alt.YOffset("series:N", sort=None),
+    }
+    points = from_table("points").encode(**row_channels)
+    bars = points.mark_bar(cornerRadiusEnd=3)
+    error_bars = points.mark_rule(color=colours.INK, strokeWidth=1.5)
+    pattern = ".0%" if scale == "share" else ".2f"
+    labels = _value_labels("points", pattern, align="left", baseline="middle", dx=5)
+    return (
+        bars.encode(x("middle:Q"), COLOUR_FROM_TABLE, tooltip=_evidence_tooltip(scale))
+        + error_bars.encode(x("low:Q"), x2="high:Q")
+        + labels.encode(x("high:Q"), **row_channels)
+    )
+
+
+def _evidence_axis(scale: str, field: str) -> alt.Y:
+    if scale == "log":
+        return axes.log_axis(field)
+    if scale == "share":
+        return axes.share_axis(field)
+    return alt.Y(f"{field}:Q", title=None, axis=alt.Axis(tickCount=5))
+
+
+def _build_evidence_lines(scale: str, x_title: str) -> Any:
+    x = alt.X("place:Q", title=x_title, scale=alt.Scale(zero=False, nice=False, padding=6))
+    x = x.axis(grid=False, tickMinStep=1, format="d", tickCount=5)
+    points = from_table("points").encode(x, COLOUR_FROM_TABLE, detail="series:N")
+    medians = points.encode(_evidence_axis(scale, "middle"), tooltip=_evidence_tooltip(scale))
+    return (
+        points.mark_area(opacity=0.15).encode(_evidence_axis(scale, "high"), y2="low:Q")
+        + medians.mark_line()
+        + medians.mark_circle(size=26, opacity=1).transform_filter("datum.dotted")
+        + invisible_points("range", y=_evidence_axis(scale, "y"))
+    )
+
+
+def _evidence_tables(scale: str, points: Points) -> Tables:
+    series_names, places, lowest, medians, highest = zip(*points, strict=True)
+    values = np.array([lowest, medians, highest])
+    if scale == "log":
+        floor, ceiling = axes.exponent_range(values, low=0, high=0)
+        low, middle, high = axes.to_exponents(values, floor)
+    else:
+        floor, ceiling = 0, 0  # The axis only has to include zero.
+        low, middle, high = values
+    colour_by_series = series_colours(points)
+    return {
+        "points": {
+            "series": series_names,
+            "colour": [colour_by_series[name] for name in series_names],
+            "place": places,
+            "low": low,
+            "middle": middle,
+            "high": high,
+            "value": medians,
+            "dotted": np.full(len(points), len(set(places)) <= MAX_DOTS),
+        },
+        "range": {"y": [floor, ceiling]},
+    }
 
 
 CURVE = Chart(
-    "What comes out?",
-    "Shaded: flat, with 5% of its steepest slope or less.",
-    _trace_chart,
-    _trace,
-    230,
+    question="What comes out?",
+    note="Shaded: flat, with 5% of its steepest slope or less.",
+    build=_build_trace,
+    make_tables=_trace_tables,
+    height=230,
 )
 SLOPE = Chart(
-    "How much gradient gets back?",
-    "Its slope. Where it is zero, nothing is learnt.",
-    _trace_chart,
-    _trace,
-    230,
+    question="How much gradient gets back?",
+    note="Its slope. Where it is zero, nothing is learnt.",
+    build=_build_trace,
+    make_tables=_trace_tables,
+    height=230,
 )
 COST = Chart(
-    "What does each cost on this computer?",
-    "Nanoseconds for one value, forward and backward, measured just now.",
-    partial(_amounts_chart, ".2f", None),
-    _amounts,
+    question="What does each cost on this computer?",
+    note="Nanoseconds for one value, forward and backward, measured just now.",
+    build=partial(_build_amounts, ".2f"),
+    make_tables=_amounts_tables,
     height=120,
 )
 PROBABILITIES = Chart(
-    "How likely is each class?",
-    "Each takes its share.",
-    partial(_amounts_chart, ".1%", 1),
-    _amounts,
+    question="How likely is each class?",
+    note="Each takes its share.",
+    build=partial(_build_amounts, ".1%", largest=1),
+    make_tables=_amounts_tables,
 )
 SOFTMAX_SLOPES = Chart(
-    "How much gradient gets back?",
-    "Each one's slope against its own score.",
-    partial(_amounts_chart, ".4f", 0.25),
-    _amounts,
+    question="How much gradient gets back?",
+    note="Each one's slope against its own score.",
+    build=partial(_build_amounts, ".4f", largest=0.25),  # p * (1 - p) peaks at p = 0.5.
+    make_tables=_amounts_tables,
 )

@@ -1,5 +1,6 @@
-"""Every unit at once, and one unit alone."""
+"""The map of every unit's state, and the charts of the one unit that the user has chosen."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,29 +8,23 @@ from typing import Any
 import altair as alt
 import numpy as np
 
-from actlab.charts import colours
-from actlab.charts.chart import (
-    IMAGE,
-    Chart,
-    Tables,
-    View,
-    image,
-    on,
-    picture,
-    share_axis,
-    step_axis,
-    thinned,
-)
-from actlab.charts.fit import signed
-from actlab.charts.history import timeline, timeline_tables
+from actlab.charts import axes, colours, marks
+from actlab.charts.chart import Chart, Columns, Tables, View, thinned_indices
+from actlab.charts.marks import from_table
+from actlab.charts.timeline import timeline, timeline_tables
 from actlab.recording import UNIT_STATES
 
-DRAWN = 1200  # units drawn as marks; more become a picture, under unseen marks that take clicks
-CLICKABLE = 8192  # marks; with more units, one stands for several neighbours
-PICTURE_WIDTH = 1024
-SELECTION = "unit"
-SHOWN = (*UNIT_STATES, "saturated")  # the last is an active unit that is on a tail for most rows
-MEANINGS = {
+SELECTION = "unit"  # The name under which the browser reports the clicked unit.
+MAX_DRAWN_UNITS = 1200  # More become one picture, under invisible cells that take the clicks.
+MAX_CLICKABLE_CELLS = 8192  # With more units, one cell stands for several neighbours.
+PICTURE_WIDTH = 1024  # pixels
+MAX_HISTORY_POINTS = 128  # frames
+FULL_RESPONSE = 127  # A frame stores each unit's responses as int8, scaled to this.
+SATURATED_BELOW_FIRING_RATE = 0.5  # Such a unit is on a flat tail for most examples.
+
+# The charts tell one more state apart than a frame records.
+SHOWN_STATES = (*UNIT_STATES, "saturated")
+STATE_MEANINGS = {
     "dead": "always zero",
     "stuck": "always on a flat part",
     "saturated": "mostly on a flat part",
@@ -38,31 +33,55 @@ MEANINGS = {
 }
 
 
-def _shown(states: np.ndarray, rates: np.ndarray, bounded: np.ndarray | bool) -> np.ndarray:
-    """Indices into SHOWN. A rectifier is meant to be flat on many rows, and does not count."""
-    saturated = bounded & (states == UNIT_STATES.index("active")) & (rates < 0.5)
-    return np.where(saturated, len(UNIT_STATES), states)
+def describe(view: View) -> str:
+    """Names the chosen unit and its state, in one line."""
+    state = SHOWN_STATES[_all_states(view)[_chosen_position(view)]]
+    return f"Layer {view.names[view.layer]}, unit {view.unit}: {state}"
 
 
-def _states(view: View) -> np.ndarray:
-    layers, units = view.recording.setup.layers, view.frame.units
-    bounded = np.repeat([not layer.curve.rectifier for layer in layers], view.recording.sizes)
-    return _shown(units["state"], units["firing_rate"], bounded)
+def _chosen_position(view: View) -> int:
+    """Returns the chosen unit's position among the units of all the layers."""
+    return view.recording.unit_range(view.layer).start + view.unit
 
 
-def _census(view: View) -> str:
-    counts = dict(zip(SHOWN, np.bincount(_states(view), minlength=len(SHOWN)), strict=True))
-    parts = [
-        f"{counts[state]:,} {state} ({why})" for state, why in MEANINGS.items() if counts[state]
-    ]
-    return f"Of {sum(counts.values()):,} units: {', '.join(parts)}." if parts else ""
+def _mark_saturated(
+    states: np.ndarray, firing_rates: np.ndarray, can_saturate: np.ndarray | bool
+) -> np.ndarray:
+    """Turns indices into UNIT_STATES into indices into SHOWN_STATES.
+
+    A rectifier is meant to be flat on many examples, so `can_saturate` is false for its units.
+    """
+    is_active = states == UNIT_STATES.index("active")
+    is_saturated = can_saturate & is_active & (firing_rates < SATURATED_BELOW_FIRING_RATE)
+    return np.where(is_saturated, SHOWN_STATES.index("saturated"), states)
+
+
+def _all_states(view: View) -> np.ndarray:
+    """Returns an index into SHOWN_STATES for every unit of the frame in view."""
+    layer_can_saturate = [not layer.curve.rectifier for layer in view.recording.setup.layers]
+    can_saturate = np.repeat(layer_can_saturate, view.recording.sizes)
+    units = view.frame.units
+    return _mark_saturated(units["state"], units["firing_rate"], can_saturate)
+
+
+def _state_counts_remark(view: View) -> str:
+    counts = np.bincount(_all_states(view), minlength=len(SHOWN_STATES))
+    phrases = []
+    for state, meaning in STATE_MEANINGS.items():
+        count = counts[SHOWN_STATES.index(state)]
+        if count:
+            phrases.append(f"{count:,} {state} ({meaning})")
+    if not phrases:
+        return ""
+    return f"Of {counts.sum():,} units: {', '.join(phrases)}."
 
 
 def _state_colour(legend: alt.Legend | None) -> alt.Color:
-    return alt.Color("state:N", scale=colours.scale(colours.STATE_COLOURS), legend=legend)
+    return alt.Color("state:N", scale=colours.discrete_scale(colours.STATE_COLOURS), legend=legend)
 
 
-def _map_chart(legend_columns: int = 0) -> Any:
+def _build_map(legend_columns: int = 0) -> Any:
+    """With 0 `legend_columns`, the legend is a single row."""
     x = alt.X("left:Q", axis=None, scale=alt.Scale(domain=[0, 1], nice=False))
     axis = alt.Axis(labelOverlap="parity", labelSeparation=2, ticks=False, labelLimit=150)
     y = alt.Y("name:O", title="layer", sort=None, axis=axis, scale=alt.Scale(paddingInner=0.08))
@@ -74,7 +93,7 @@ def _map_chart(legend_columns: int = 0) -> Any:
         symbolOpacity=1,
         columns=legend_columns,
     )
-    cells = on("cells").mark_rect(cursor="pointer", aria=False)
+    cells = from_table("cells").mark_rect(cursor="pointer", aria=False)
     cells = cells.encode(
         x,
         y,
@@ -82,100 +101,122 @@ def _map_chart(legend_columns: int = 0) -> Any:
         alt.Opacity("seen:Q", scale=None),
         x2="right:Q",
         tooltip=[alt.Tooltip("name:N", title="layer"), "unit:Q"],
-    ).add_params(alt.selection_point(SELECTION, fields=["layer", "unit"], toggle=False))
-    chosen = on("chosen").mark_rect(filled=False, stroke="#7a3cff", strokeWidth=2)
-    return picture(smooth=False) + cells + chosen.encode(x, y, x2="right:Q")
+    )
+    cells = cells.add_params(alt.selection_point(SELECTION, fields=["layer", "unit"], toggle=False))
+    outline = from_table("chosen").mark_rect(filled=False, stroke="#7a3cff", strokeWidth=2)
+    return marks.picture(smooth=False) + cells + outline.encode(x, y, x2="right:Q")
 
 
-def _map(view: View) -> Tables:
-    sizes, states = view.recording.sizes, _states(view)
-    starts, drawn = np.cumsum(sizes) - sizes, len(states) <= DRAWN
-    stride = -(-len(states) // CLICKABLE)
-    layer = np.repeat(np.arange(len(sizes)), -(-sizes // stride))
-    unit = np.concatenate([np.arange(0, size, stride) for size in sizes])
-    gap = np.minimum(0.12 / sizes[layer], 0.003) * drawn
-    pixels = None
-    if not drawn:
-        across = (np.arange(PICTURE_WIDTH) + 0.5) / PICTURE_WIDTH
-        shown = states[starts[:, None] + (across * sizes[:, None]).astype(int)]
-        pixels = colours.rgb(map(colours.STATE_COLOURS.__getitem__, SHOWN)).astype(np.uint8)[shown]
+def _map_tables(view: View) -> Tables:
+    states = _all_states(view)
+    cells_are_visible = len(states) <= MAX_DRAWN_UNITS
+    pixels = None if cells_are_visible else _map_pixels(states, view.recording.sizes)
     return {
-        IMAGE: image(pixels),
-        "cells": {
-            "layer": layer,
-            "name": view.names[layer],
-            "unit": unit,
-            "left": unit / sizes[layer],
-            "right": np.minimum((unit + stride) / sizes[layer], 1) - gap,
-            # Unseen marks stay the same from frame to frame, so the browser leaves them alone.
-            "state": np.array(SHOWN)[states if drawn else np.zeros_like(unit)],
-            "seen": np.full(len(unit), drawn),
-        },
-        "chosen": {
-            "name": view.names[[view.layer] * view.outlined],
-            "left": [view.unit / sizes[view.layer]] * view.outlined,
-            "right": [(view.unit + 1) / sizes[view.layer]] * view.outlined,
-        },
+        **marks.picture_table(pixels),
+        "cells": _cell_table(view, states, visible=cells_are_visible),
+        "chosen": _outline_table(view),
     }
 
 
-def _history_chart() -> Any:
+def _map_pixels(states: np.ndarray, layer_sizes: np.ndarray) -> np.ndarray:
+    """Paints each layer as one row of pixels. The shape is (layers, PICTURE_WIDTH, RGB)."""
+    first_units = np.cumsum(layer_sizes) - layer_sizes
+    pixel_centres = (np.arange(PICTURE_WIDTH) + 0.5) / PICTURE_WIDTH
+    unit_at_pixel = first_units[:, None] + (pixel_centres * layer_sizes[:, None]).astype(int)
+    state_rgb = colours.to_rgb(colours.STATE_COLOURS[state] for state in SHOWN_STATES)
+    return state_rgb.astype(np.uint8)[states[unit_at_pixel]]
+
+
+def _cell_table(view: View, states: np.ndarray, *, visible: bool) -> Columns:
+    """Gives each layer a row of cells. Their edges are given as shares of the plot's width."""
+    layer_sizes = view.recording.sizes
+    units_per_cell = math.ceil(len(states) / MAX_CLICKABLE_CELLS)
+    cells_per_layer = np.ceil(layer_sizes / units_per_cell).astype(int)
+    layers = np.repeat(np.arange(len(layer_sizes)), cells_per_layer)  # (cells,)
+    units = np.concatenate([np.arange(0, size, units_per_cell) for size in layer_sizes])  # (cells,)
+    left_edges = units / layer_sizes[layers]
+    right_edges = np.minimum((units + units_per_cell) / layer_sizes[layers], 1)
+    if visible:
+        gaps = np.minimum(0.12 / layer_sizes[layers], 0.003)
+        right_edges -= gaps
+    else:
+        # Invisible cells stay the same from frame to frame, so the browser leaves them alone.
+        states = np.zeros_like(units)
+    return {
+        "layer": layers,
+        "name": view.names[layers],
+        "unit": units,
+        "left": left_edges,
+        "right": right_edges,
+        "state": np.array(SHOWN_STATES)[states],
+        "seen": np.full(len(units), visible),
+    }
+
+
+def _outline_table(view: View) -> Columns:
+    if not view.outlined:
+        return {"name": np.array([], dtype=str), "left": [], "right": []}
+    layer_size = view.recording.sizes[view.layer]
+    return {
+        "name": [view.names[view.layer]],
+        "left": [view.unit / layer_size],
+        "right": [(view.unit + 1) / layer_size],
+    }
+
+
+def _build_history() -> Any:
     tooltip = ["step:Q", "state:N", alt.Tooltip("rate:Q", title="firing rate", format=".1%")]
-    base = on("history").encode(step_axis(), share_axis("rate"))
-    dots = base.mark_circle(size=28, opacity=1).encode(_state_colour(None), tooltip=tooltip)
-    return base.mark_line(color=colours.INK, strokeWidth=1) + dots + timeline()
+    points = from_table("history").encode(axes.step_axis(), axes.share_axis("rate"))
+    dots = points.mark_circle(size=28, opacity=1).encode(_state_colour(None), tooltip=tooltip)
+    return points.mark_line(color=colours.INK, strokeWidth=1) + dots + timeline()
 
 
-def _position(view: View) -> int:
-    return view.recording.unit_range(view.layer).start + view.unit
-
-
-def _history(view: View) -> Tables:
-    frames, position = view.frames, _position(view)
-    frames = [frames[index] for index in thinned(len(frames), 128)]
-    rates = np.array([frame.units["firing_rate"][position] for frame in frames])
-    states = np.array([frame.units["state"][position] for frame in frames])
+def _history_tables(view: View) -> Tables:
+    all_frames = view.frames
+    frames = [all_frames[index] for index in thinned_indices(len(all_frames), MAX_HISTORY_POINTS)]
+    position = _chosen_position(view)
+    firing_rates = np.array([frame.units["firing_rate"][position] for frame in frames])
+    recorded_states = np.array([frame.units["state"][position] for frame in frames])
     curve = view.recording.setup.layers[view.layer].curve
-    return timeline_tables(view, rates) | {
+    states = _mark_saturated(recorded_states, firing_rates, can_saturate=not curve.rectifier)
+    return {
+        **timeline_tables(view, firing_rates),
         "history": {
             "step": [frame.step for frame in frames],
-            "rate": rates,
-            "state": np.array(SHOWN)[_shown(states, rates, not curve.rectifier)],
-        }
+            "rate": firing_rates,
+            "state": np.array(SHOWN_STATES)[states],
+        },
     }
 
 
-def _response(view: View) -> Tables:
-    responses = view.picture("responses")
-    return {IMAGE: image(None if responses is None else signed(responses[_position(view)] / 127))}
-
-
-def describe(view: View) -> str:
-    """The chosen unit in a line."""
-    state = SHOWN[_states(view)[_position(view)]]
-    return f"Layer {view.names[view.layer]}, unit {view.unit}: {state}"
+def _response_tables(view: View) -> Tables:
+    responses = view.picture("responses")  # (all units, height, width), over a grid of two inputs
+    if responses is None:
+        return marks.picture_table(None)
+    response = responses[_chosen_position(view)] / FULL_RESPONSE
+    return marks.picture_table(colours.by_sign(response))
 
 
 UNIT_MAP = Chart(
-    "Which units are alive?",
-    "All are active.",
-    _map_chart,
-    _map,
+    question="Which units are alive?",
+    note="All are active.",
+    build=_build_map,
+    make_tables=_map_tables,
     height=215,
-    remark=_census,
+    remark=_state_counts_remark,
 )
-NARROW_UNIT_MAP = replace(UNIT_MAP, build=partial(_map_chart, 2), height=250)
+NARROW_UNIT_MAP = replace(UNIT_MAP, build=partial(_build_map, legend_columns=2), height=250)
 UNIT_HISTORY = Chart(
-    "What happened to this unit?",
-    "Share of rows on which it is not flat. Click any unit.",
-    _history_chart,
-    _history,
+    question="What happened to this unit?",
+    note="Share of rows on which it is not flat. Click any unit.",
+    build=_build_history,
+    make_tables=_history_tables,
     height=215,
 )
 UNIT_RESPONSE = Chart(
-    "What does it respond to?",
-    "Blue above zero, orange below, grey at zero.",
-    lambda: picture(smooth=True),
-    _response,
+    question="What does it respond to?",
+    note="Blue above zero, orange below, grey at zero.",
+    build=partial(marks.picture, smooth=True),
+    make_tables=_response_tables,
     height=215,
 )

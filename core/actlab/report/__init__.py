@@ -1,1 +1,1 @@
-"""A run for people and other programs: tables, HTML, CSV, JSON, a zip and a script."""
+"""Presents runs to people and to other programs: as tables, HTML, CSV, JSON, a zip or a script."""

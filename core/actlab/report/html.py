@@ -1,85 +1,99 @@
-"""Reports as single HTML files, and the templates that they share with the dashboard.
+"""Makes reports as single HTML files, from templates that the dashboard shares.
 
-Charts are SVG: a report has no script, and loads nothing.
+The charts are drawn as SVG, so a report runs no script and loads nothing.
 """
 
 from collections.abc import Mapping, Sequence
 from functools import cache
 from html import escape
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any
 
 import jinja2
 
-from actlab.charts import board, comparison, units
-from actlab.charts.chart import Chart, View
+from actlab.charts import board, units
+from actlab.charts.chart import Chart, Subject, View
 from actlab.charts.colours import VERDICT_COLOURS
 from actlab.diagnose import STATES
 from actlab.report import scorecard, selection, tables
-from actlab.report.svg import svg
+from actlab.report.svg.drawing import draw
 from actlab.settings.labels import label
 from actlab.store.record import RunRecord
 
-T = TypeVar("T")
-
-ROW_WIDTH = 1080
-
-
-def _panels(rows: Sequence[Mapping[str, Chart[T]]], subject: T) -> list[list[dict[str, Any]]]:
-    return [
-        [
-            {
-                "name": name,
-                "question": chart.question,
-                "note": chart.note_for(subject),
-                "svg": svg(chart, subject, ROW_WIDTH // len(row) - 30),
-            }
-            for name, chart in row.items()
-        ]
-        for row in rows
-    ]
+ROW_WIDTH = 1080  # pixels, shared by the charts of one row
+PANEL_MARGIN = 30  # The pixels of each chart's share that go to its border, padding and gap.
 
 
 def page(run: RunRecord) -> str:
-    recording, some = selection.drawn(run)
-    view, rows = View(recording), []
+    """Returns the report of one run, at its last frame."""
+    recording, which_layers = selection.drawn(run)
+    view = View(recording)
+    rows: list[board.Row] = []
     if run.recording.frames:
-        names = board.leading(run.recording.setup, run.diagnosis)
-        first = [board.first_row(view, names), {"units": units.UNIT_MAP}] if names else []
-        rows = _panels(first + board.later_rows(view, names), view)
+        first_names = board.leading(run.recording.setup, run.diagnosis)
+        if first_names:
+            rows += [board.first_row(view, first_names), {"units": units.UNIT_MAP}]
+        rows += board.later_rows(view, first_names)
     template = templates().get_template("run.html")
-    return template.render(run=run, rows=rows, tables=tables, some=some)
-
-
-def embedded(report: str) -> str:
-    """For a notebook, in a frame that keeps its styles to itself."""
-    style = "width: 100%; height: 860px; border: 0"
-    return f'<iframe title="Report" style="{style}" srcdoc="{escape(report)}"></iframe>'
+    return template.render(
+        run=run, rows=_draw_rows(rows, view), tables=tables, which_layers=which_layers
+    )
 
 
 def comparison_page(title: str, groups: scorecard.Groups, step: int | None = None) -> str:
-    compared, measures = scorecard.compared(groups, step), list(comparison.QUESTIONS)
+    """Returns the report of several runs side by side. The charts by layer are at `step`."""
+    compared = scorecard.compared(groups, step)
     rows = [
-        compared.charts(names, by_layer=by_layer)
-        for names, by_layer in ((measures[:4], True), (measures[:3], False), (measures[3:], False))
+        compared.charts(["sparsity", "stuck", "saturated", "pre_grad_rms"], by_layer=True),
+        compared.charts(["sparsity", "stuck", "saturated"], by_layer=False),
+        compared.charts(["pre_grad_rms", "loss", "val_score"], by_layer=False),
     ]
-    described = [
-        [label, runs[0].experiment.describe(["seed"]) if runs[0].experiment else runs[0].name]
-        for label, runs in groups.items()
-    ]
+    settings = [[group_label, _describe(runs[0])] for group_label, runs in groups.items()]
     template = templates().get_template("comparison.html")
     return template.render(
         title=title,
         progress=scorecard.progress(groups),
         key=compared.key(),
         scorecard=scorecard.scorecard(groups),
-        settings=tables.Table(["Run", "Settings"], described),
-        rows=_panels(rows, compared),
+        settings=tables.Table(["Run", "Settings"], settings),
+        rows=_draw_rows(rows, compared),
     )
+
+
+def _describe(run: RunRecord) -> str:
+    """Says what a run has in common with the other seeds of its group."""
+    return run.experiment.describe(without=["seed"]) if run.experiment else run.name
+
+
+def _draw_rows(
+    rows: Sequence[Mapping[str, Chart[Subject]]], subject: Subject
+) -> list[list[dict[str, Any]]]:
+    """Returns the rows of panels that templates/base.html lays out."""
+    drawn_rows = []
+    for row in rows:
+        width = ROW_WIDTH // len(row) - PANEL_MARGIN
+        panels = [
+            {
+                "name": name,
+                "question": chart.question,
+                "note": chart.note_for(subject),
+                "svg": draw(chart, subject, width),
+            }
+            for name, chart in row.items()
+        ]
+        drawn_rows.append(panels)
+    return drawn_rows
+
+
+def embedded(report: str) -> str:
+    """Wraps a report for a notebook, in an iframe that keeps its styles to itself."""
+    style = "width: 100%; height: 860px; border: 0"
+    return f'<iframe title="Report" style="{style}" srcdoc="{escape(report)}"></iframe>'
 
 
 @cache
 def templates() -> jinja2.Environment:
+    """Returns the templates. They escape every value, so that users' text stays text."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -91,9 +105,11 @@ def templates() -> jinja2.Environment:
 
 
 def part(name: str, *arguments: object) -> str:
-    """One of the macros in templates/parts.html."""
-    return str(getattr(templates().get_template("parts.html").module, name)(*arguments))
+    """Renders one of the macros in templates/parts.html."""
+    macro = getattr(templates().get_template("parts.html").module, name)
+    return str(macro(*arguments))
 
 
 def styles() -> str:
+    """Returns the CSS that those macros need."""
     return files(__package__).joinpath("templates/parts.css").read_text("utf-8")

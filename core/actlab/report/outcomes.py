@@ -1,4 +1,4 @@
-"""How a run ended, as one row of a study, and how the seeds of one setting ended together."""
+"""Sums up a run as one row of a study, and combines the rows of one setting's seeds."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -13,98 +13,132 @@ from actlab.metrics import number
 from actlab.recording import Recording
 from actlab.store.record import RunRecord
 
-SHARES = ("dead", "stuck", "sparsity", "saturated")
-NUMBERS = ("val_score", *SHARES, "gradient", "loss", "input_max", "last_step")
+Outcome = dict[str, Any]  # A row of a study's table, by column.
 
-Outcome = dict[str, Any]
+SHARE_COLUMNS = ("dead", "stuck", "sparsity", "saturated")  # Each is over the whole network.
+NUMBER_COLUMNS = ("val_score", *SHARE_COLUMNS, "gradient", "loss", "input_max", "last_step")
+# The worst state has the lowest rank.
+STATE_RANKS = {
+    "refused": 0,
+    **dict.fromkeys(SICK, 1),
+    "damaged": 2,
+    "undetermined": 3,
+    "healthy": 4,
+}
 
 
 def outcome(run: RunRecord) -> Outcome:
-    """The verdict and the last frame. `gradient` is the first layer's `pre_grad_rms`."""
-    last = run.recording.frames[-1]
+    """Returns the verdict and the last frame. `gradient` is the first layer's `pre_grad_rms`."""
+    last_frame = run.recording.frames[-1]
     return {
         "verdict": run.verdict,
         "state": run.state,
         "learning": run.learning,
         "val_score": final_score(run),
-        **{name: float(run.recording.share(name)[-1]) for name in SHARES},
+        **{name: float(run.recording.share(name)[-1]) for name in SHARE_COLUMNS},
         "gradient": float(run.recording.first_layer("pre_grad_rms")[-1]),
-        "loss": last.value("loss"),
-        "input_max": last.value("input_max"),
-        "last_step": last.step,
+        "loss": last_frame.value("loss"),
+        "input_max": last_frame.value("input_max"),
+        "last_step": last_frame.step,
         "status": run.status,
         "evidence": evidence(run),
     }
 
 
-def final_score(run: RunRecord) -> float:
-    """The latest held-out score, by a task's own `score` if it has one. A run that diverged has
-    none."""
-    scores = np.array(
-        [f.logged.get("val_score", f.value("val_score")) for f in run.recording.frames]
-    )
-    known = scores[np.isfinite(scores)]
-    return float(known[-1]) if len(known) and run.status != "diverged" else np.nan
-
-
 def refusal(reason: object) -> Outcome:
-    """In place of the outcome of a run that is not possible."""
-    words = dict.fromkeys(("verdict", "state", "status"), "refused") | {"learning": "unknown"}
-    return words | dict.fromkeys(NUMBERS, np.nan) | {"evidence": str(reason)}
+    """Returns the row for settings that could not be trained."""
+    return {
+        "verdict": "refused",
+        "state": "refused",
+        "status": "refused",
+        "learning": "unknown",
+        **dict.fromkeys(NUMBER_COLUMNS, np.nan),
+        "evidence": str(reason),
+    }
+
+
+def final_score(run: RunRecord) -> float:
+    """Returns the latest validation score, or NaN for a run that diverged.
+
+    If a task has its own `score`, that one is used.
+    """
+    if run.status == "diverged":
+        return np.nan
+    for frame in reversed(run.recording.frames):
+        score = frame.logged.get("val_score", frame.value("val_score"))
+        if np.isfinite(score):
+            return float(score)
+    return np.nan
 
 
 def evidence(run: RunRecord) -> str:
-    """What was measured of its first problem or warning, in a few words."""
-    found = [own for own in run.findings if own.severity != "note"]
-    if not found:
+    """Says in a few words what was measured of the run's first problem or warning."""
+    faults = [finding for finding in run.findings if finding.severity != "note"]
+    if not faults:
         return ""
     if run.status == "diverged":
         return f"diverged by step {run.recording.frames[-1].step:,}"
-    # The data's scale is only a cause. The harm that it does comes after it.
-    told = found[: 2 if found[0].kind == "unscaled_data" else 1]
-    return ", then ".join(_measured(run.recording, finding) for finding in told)
+    # Unscaled data is only a cause. The harm that it does is in the next finding.
+    count = 2 if faults[0].kind == "unscaled_data" else 1
+    return ", then ".join(_measurement(run.recording, finding) for finding in faults[:count])
 
 
-def _measured(recording: Recording, finding: Finding) -> str:
-    last, loss = recording.frames[-1], recording.overall("loss")
-    match finding.kind if recording.setup.layers else "":
+def _measurement(recording: Recording, finding: Finding) -> str:
+    """Gives the number that shows a finding best, or the final loss if no other number does."""
+    last_frame = recording.frames[-1]
+    losses = recording.overall("loss")
+    kind_and_loss = f"{finding.kind.replace('_', ' ')}, loss {figure(losses[-1])}"
+    if not recording.setup.layers:
+        return kind_and_loss
+    match finding.kind:
         case "dying_units" if finding.chart == "dead":
-            dead_shares = recording.by_layer("dead")  # missing in frames of too few examples
-            off = highest(recording.by_layer("off")[np.isfinite(dead_shares)])
-            dead = highest(dead_shares)
-            return f"up to {off:.0%} of a layer {'dead' if dead >= off else 'stuck'}"
+            dead_shares = recording.by_layer("dead")  # NaN in a frame of too few examples
+            off_share = highest(recording.by_layer("off")[np.isfinite(dead_shares)])
+            state = "dead" if highest(dead_shares) >= off_share else "stuck"
+            return f"up to {off_share:.0%} of a layer {state}"
         case "dying_units":
-            return f"up to {highest(last.layers['flat']):.0%} of a layer's outputs off"
+            return f"up to {highest(last_frame.layers['flat']):.0%} of a layer's outputs off"
         case "saturation" if finding.chart == "saturation":
-            return f"up to {highest(last.layers['saturated']):.0%} of a layer saturated"
+            return f"up to {highest(last_frame.layers['saturated']):.0%} of a layer saturated"
         case "vanishing_gradients":
             gradients = recording.at(finding.step).layers["pre_grad_rms"]
             return f"gradient down to {figure(lowest(gradients))}"
         case "exploding_gradients":
-            return f"loss up to {figure(highest(loss))}"
+            return f"loss up to {figure(highest(losses))}"
         case "no_gradient":
             return "no gradient gets back"
         case "unscaled_data":
-            size = max(last.value("input_max"), np.nan_to_num(last.value("target_rms")))
+            target_size = np.nan_to_num(last_frame.value("target_rms"))
+            size = max(last_frame.value("input_max"), target_size)
             return f"values of about {number(size, '.2g')}"
-    return f"{finding.kind.replace('_', ' ')}, loss {figure(loss[-1])}"
+    return kind_and_loss
 
 
-def worst_first(states: Sequence[str]) -> list[tuple[str, int]]:
-    """How many seeds had each state. No majority of good seeds hides a bad one."""
-    rank = {"refused": 0, **dict.fromkeys(SICK, 1), "damaged": 2, "undetermined": 3, "healthy": 4}
-    return sorted(Counter(states).most_common(), key=lambda counted: rank[counted[0]])
+def count_states(states: Sequence[str]) -> list[tuple[str, int]]:
+    """Counts the seeds that ended in each state, the worst state first and then the commonest."""
+    commonest_first = Counter(states).most_common()
+    return sorted(commonest_first, key=lambda state_and_count: STATE_RANKS[state_and_count[0]])
+
+
+def worst_state(states: Sequence[str]) -> str:
+    """Returns the state that stands for several seeds. No majority of good ones hides a bad one."""
+    state, _ = count_states(states)[0]
+    return state
 
 
 def verdicts(states: Sequence[str]) -> str:
-    """Such as "Dying units (3 of 5), Healthy (2 of 5)"."""
+    """Lists the seeds' states, as in "Dying units (3 of 5), Healthy (2 of 5)"."""
+    if len(set(states)) == 1:
+        return STATES[states[0]]
     return ", ".join(
-        STATES[state] + f" ({count} of {len(states)})" * (count < len(states))
-        for state, count in worst_first(states)
+        f"{STATES[state]} ({count} of {len(states)})" for state, count in count_states(states)
     )
 
 
 def median_score(scores: Sequence[float]) -> float:
-    """A seed that diverged has no score, and ranks last. With half of them so, there is none."""
-    middle = float(np.median(np.nan_to_num(scores, nan=-np.inf, neginf=-np.inf)))
-    return middle if np.isfinite(middle) else np.nan
+    """Returns the median over seeds, in which a seed that diverged ranks last.
+
+    Such a seed's score is NaN. If half of the seeds or more diverged, so is the median.
+    """
+    median = float(np.median(np.nan_to_num(scores, nan=-np.inf, neginf=-np.inf)))
+    return median if np.isfinite(median) else np.nan

@@ -1,81 +1,116 @@
-"""Which layers of a large model to show, and in what order."""
+"""Chooses which layers of a large model to show, and in what order."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
-from actlab.recording import Frame, Recording
+from actlab.recording import Layer, Recording
 from actlab.store.record import RunRecord
 
-MANY = 32  # named layers; with more, the charts show only the worst
-DRAWN = 10  # as many as have room for their names
-BY_LAYER_PICTURES = ("pre_histogram", "out_histogram")
+LARGE_ABOVE_LAYERS = 32  # The charts of a watched model with more layers show only the worst.
+MAX_DRAWN_LAYERS = 10  # A chart has room for this many names.
+PICTURES_BY_LAYER = ("pre_histogram", "out_histogram")  # Their first axis is the layer.
 
 
 def is_large(run: RunRecord) -> bool:
-    return run.recording.setup.watched and len(run.recording.setup.layers) > MANY
+    setup = run.recording.setup
+    return setup.watched and len(setup.layers) > LARGE_ABOVE_LAYERS
 
 
-def module_of(name: object) -> str:
-    """The numbered block that a layer lies in, or else the module that holds it."""
-    block = re.match(r"(.*\.\d+)\.", str(name))
-    return block[1] if block else str(name).rpartition(".")[0]
+def module_of(layer_name: int | str) -> str:
+    """Returns the numbered block that a layer lies in, or else the module that holds it.
 
-
-def worst_first(run: RunRecord, search: str = "") -> list[int]:
-    """The positions of the layers whose name or activation holds every word of the search. Those
-    that a finding names come first, and then those with most units lost."""
-    recording, words = run.recording, search.casefold().split()
-    named = {name for own in run.findings if own.severity != "note" for name in own.layers}
-    lost = np.zeros(len(recording.names))
-    for frame in recording.frames[-1:] if len(lost) else ():
-        stuck, dormant, saturated = (frame.layers[own] for own in ("stuck", "dormant", "saturated"))
-        lost = np.nan_to_num(np.fmax(stuck, saturated) + dormant / 10, nan=2)
-    layers = enumerate(recording.setup.layers)
-    found = [
-        i for i, own in layers if all(w in f"{own.name} {own.activation}".casefold() for w in words)
-    ]
-    return sorted(found, key=lambda index: (recording.names[index] not in named, -lost[index]))
+    "h.3.mlp.act" is in "h.3", and "head.act" is in "head".
+    """
+    numbered_block = re.match(r"(.*\.\d+)\.", str(layer_name))
+    if numbered_block:
+        return numbered_block[1]
+    parent, _, _ = str(layer_name).rpartition(".")
+    return parent
 
 
 def listed(run: RunRecord, search: str = "") -> list[int]:
-    """For a table. A large model's layers are grouped by module, the worst module first."""
-    order = worst_first(run, search)
+    """Returns the positions of the layers that a table lists.
+
+    They are in the model's order, except that a large model's are grouped by module, with the
+    worst module first.
+    """
+    positions = _worst_first(run, search)
     if not is_large(run):
-        return sorted(order)
-    modules = [module_of(run.recording.names[index]) for index in order]
-    return [
-        index
-        for _, index in sorted(
-            zip(map(modules.index, modules), order, strict=True), key=lambda pair: pair[0]
-        )
-    ]
+        return sorted(positions)
+    names = run.recording.names
+    positions_by_module = defaultdict(list)
+    for position in positions:
+        positions_by_module[module_of(names[position])].append(position)
+    return [position for group in positions_by_module.values() for position in group]
 
 
 def drawn(run: RunRecord, search: str = "") -> tuple[Recording, str]:
-    """The recording to chart, and a sentence if that is only some of the layers."""
-    recording = run.recording
-    if not is_large(run) or not (found := worst_first(run, search)):
-        return recording, ""
-    kept = sorted(found[:DRAWN])
-    units = np.concatenate(
-        [np.arange(own.start, own.stop) for own in map(recording.unit_range, kept)]
-    )
+    """Returns the recording to chart, and a sentence to show if it has only some of the layers."""
+    if not is_large(run):
+        return run.recording, ""
+    matches = _worst_first(run, search)
+    if not matches:
+        return run.recording, ""
+    kept = sorted(matches[:MAX_DRAWN_LAYERS])
+    which = f"{len(matches)} layers"
+    if len(kept) < len(matches):
+        which = f"the worst {len(kept)} of {which}"
+    if search.strip():
+        which += " that match"
+    return _with_only(run.recording, kept), f"The charts show {which}, in the model's order."
 
-    def part(frame: Frame) -> Frame:
-        return replace(
+
+def _worst_first(run: RunRecord, search: str) -> list[int]:
+    """Returns the positions of the layers that match a search.
+
+    The layers that a problem or a warning names come first, and then the most damaged.
+    """
+    layers = run.recording.setup.layers
+    flagged_names: set[int | str] = set()
+    for finding in run.findings:
+        if finding.severity != "note":
+            flagged_names.update(finding.layers)
+    damage = _damage(run.recording)
+
+    def rank(position: int) -> tuple[bool, float]:
+        return layers[position].name not in flagged_names, -damage[position]
+
+    matches = [position for position, layer in enumerate(layers) if _matches(layer, search)]
+    return sorted(matches, key=rank)
+
+
+def _matches(layer: Layer, search: str) -> bool:
+    """Says whether every word of a search is in the layer's name or its activation."""
+    text = f"{layer.name} {layer.activation}".casefold()
+    return all(word in text for word in search.casefold().split())
+
+
+def _damage(recording: Recording) -> np.ndarray:
+    """Scores each layer in the last frame, for sorting only. One with no numbers scores highest."""
+    if not recording.frames or not recording.setup.layers:
+        return np.zeros(len(recording.setup.layers))
+    layers = recording.frames[-1].layers
+    damage = np.fmax(layers["stuck"], layers["saturated"]) + layers["dormant"] / 10
+    return np.nan_to_num(damage, nan=2)
+
+
+def _with_only(recording: Recording, positions: list[int]) -> Recording:
+    """Returns a copy of a recording that has only the layers at these positions."""
+    unit_ranges = [recording.unit_range(position) for position in positions]
+    units = np.concatenate([np.arange(span.start, span.stop) for span in unit_ranges])
+    frames = []
+    for frame in recording.frames:
+        pictures = [name for name in PICTURES_BY_LAYER if name in frame.pictures]
+        smaller_frame = replace(
             frame,
-            layers={name: values[kept] for name, values in frame.layers.items()},
+            layers={name: values[positions] for name, values in frame.layers.items()},
             units={name: values[units] for name, values in frame.units.items()},
-            pictures={n: frame.pictures[n][kept] for n in BY_LAYER_PICTURES if n in frame.pictures},
+            pictures={name: frame.pictures[name][positions] for name in pictures},
         )
-
-    setup = recording.setup.model_copy(
-        update={"layers": tuple(recording.setup.layers[i] for i in kept)}
-    )
-    which = f"the worst {len(kept)} of " * (len(found) > len(kept)) + f"{len(found)} layers"
-    sentence = (
-        f"The charts show {which}{' that match' * bool(search.strip())}, in the model's order."
-    )
-    return Recording(setup, list(map(part, recording.frames)), recording.status), sentence
+        frames.append(smaller_frame)
+    layers = tuple(recording.setup.layers[position] for position in positions)
+    setup = recording.setup.model_copy(update={"layers": layers})
+    return Recording(setup, frames, recording.status)

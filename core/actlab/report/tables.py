@@ -1,4 +1,4 @@
-"""Runs as small tables, for the terminal, the pages and the reports."""
+"""Describes runs and fixes in small tables and lines, for the terminal, pages and reports."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import numpy as np
 from actlab.data import Preview
 from actlab.diagnose import SICK, STATES
 from actlab.metrics import METRICS, number
+from actlab.recording import Frame, Recording
 from actlab.report import selection
 from actlab.settings.experiment import SETTINGS, Experiment
 from actlab.settings.labels import AS_WRITTEN
@@ -16,9 +17,9 @@ from actlab.settings.task import AnySettings, TaskSettings
 from actlab.store.format import OUT_OF_TIME, TIE, Fix
 from actlab.store.record import RunRecord
 
-LISTED = 12  # dead units named in a cell
+MAX_LISTED_UNITS = 12  # dead units, or ranges of them, in one cell
 
-LAYER_COLUMNS = (
+LAYER_MEASURES = (
     "sparsity",
     "dead",
     "stuck",
@@ -31,161 +32,254 @@ LAYER_COLUMNS = (
 
 @dataclass(frozen=True)
 class Table:
-    """Cells of text, ready to be drawn."""
+    """Cells of plain text, ready to be drawn in HTML or in the terminal."""
 
     headings: list[str]
     rows: list[list[str]]
-    flags: dict[tuple[int, int], str] = field(default_factory=dict)  # a severity, by row and column
-    note: str = ""  # how to read it
+    # The severity of each cell that is highlighted, by its row and column.
+    flags: dict[tuple[int, int], str] = field(default_factory=dict)
+    note: str = ""  # How to read the table.
 
 
 def progress(run: RunRecord, index: int = -1) -> str:
-    """Such as "Step 120 of 500 · loss 0.31 · accuracy 91.2% (guessing: 12.0%)"."""
+    """Describes a frame, as in "Step 120 of 500 · loss 0.31 · accuracy 91.2% (guessing: 12.0%)"."""
     if not run.recording.frames:
         return "No frame yet"
-    frame, setup = run.recording.frames[index], run.recording.setup
+    frame = run.recording.frames[index]
+    setup = run.recording.setup
     if setup.inspected:
         return f"{np.nanmax(frame.layers.get('rows', 0)):,.0f} examples, no training"
-    parts = [f"Step {frame.step:,}" + (f" of {setup.steps:,}" if setup.steps else "")]
-    if run.experiment and (rate := run.experiment.rate_at(frame.step)) != run.experiment.rate:
-        parts.append(f"rate now {rate:g}")
+
+    parts = [f"Step {frame.step:,} of {setup.steps:,}" if setup.steps else f"Step {frame.step:,}"]
+    if run.experiment:
+        learning_rate = run.experiment.rate_at(frame.step)
+        if learning_rate != run.experiment.rate:
+            parts.append(f"rate now {learning_rate:g}")
     parts.append(f"loss {number(frame.value('loss'), '.3g')}")
-    if np.isfinite(score := frame.value("val_score")):
-        parts.append(
-            f"{run.recording.score_name} {number(score, '.1%' if setup.classes else '.3g')}"
-        )
-        chance = frame.overall.get("val_constant_score", frame.value("constant_score"))
-        parts[-1] += f" (guessing: {chance:.1%})" * bool(setup.classes and np.isfinite(chance))
-    return " · ".join(parts + ["diverged"] * (run.status == "diverged" and index == -1))
+    if np.isfinite(frame.value("val_score")):
+        parts.append(_score_text(run.recording, frame))
+    if run.status == "diverged" and index == -1:
+        parts.append("diverged")
+    return " · ".join(parts)
+
+
+def _score_text(recording: Recording, frame: Frame) -> str:
+    score = frame.value("val_score")
+    if not recording.setup.classes:
+        return f"{recording.score_name} {number(score, '.3g')}"
+    text = f"{recording.score_name} {number(score, '.1%')}"
+    baseline = frame.overall.get("val_constant_score", frame.value("constant_score"))
+    if np.isfinite(baseline):
+        text += f" (guessing: {baseline:.1%})"
+    return text
 
 
 def settings(run: RunRecord) -> dict[str, str]:
-    """What was trained on what, by each setting's title."""
-    setup = run.recording.setup
-    known = {"Optimizer": setup.optimizer, "Loss": setup.loss}
-    known["Learning rate"] = number(next(iter(run.recording.overall("lr")), np.nan), ".3g")
-    known = {title: text for title, text in known.items() if text not in ("", "n/a")}
-    if run.experiment is None:
-        return known
-    shown = {own.title: run.experiment.value(name) for name, own in run.experiment.offered.items()}
-    if isinstance(run.experiment, TaskSettings):
-        changed = {title: text for title, text in shown.items() if text not in ("", AS_WRITTEN)}
-        return {"Network": run.experiment.value("network")} | known | changed
-    kind = f"{len(setup.classes):,} classes" if setup.classes else "a number"
-    target = setup.target or run.experiment.target
-    shown |= {"Target": f"{target} ({kind})" if target else kind, "Task": ""}
-    return {title: text for title, text in shown.items() if text}
+    """Says what was trained and on what. The result maps each setting's title to its value."""
+    experiment = run.experiment
+    if experiment is None:
+        return _recorded_settings(run.recording)
+    chosen = {setting.title: experiment.value(name) for name, setting in experiment.offered.items()}
+    if isinstance(experiment, TaskSettings):
+        changed = {title: text for title, text in chosen.items() if text not in ("", AS_WRITTEN)}
+        network = {"Network": experiment.value("network")}
+        return network | _recorded_settings(run.recording) | changed
+    target = run.recording.setup.target or experiment.target
+    target_kind = _target_kind(run.recording.setup.classes)
+    chosen["Target"] = f"{target} ({target_kind})" if target else target_kind
+    chosen.pop("Task", None)  # The target's kind already says this.
+    return {title: text for title, text in chosen.items() if text}
+
+
+def _recorded_settings(recording: Recording) -> dict[str, str]:
+    """Returns the settings that were observed during the training of a user's own model."""
+    first_learning_rate = recording.frames[0].value("lr") if recording.frames else np.nan
+    recorded = {
+        "Optimizer": recording.setup.optimizer,
+        "Loss": recording.setup.loss,
+        "Learning rate": number(first_learning_rate, ".3g"),
+    }
+    return {title: text for title, text in recorded.items() if text not in ("", "n/a")}
+
+
+def _target_kind(classes: Sequence[str]) -> str:
+    return f"{len(classes):,} classes" if classes else "a number"
 
 
 def differences(experiments: Sequence[AnySettings | None]) -> list[str]:
-    """For each MLP, the settings in which it differs from most of the others."""
-    experiments = [own if isinstance(own, Experiment) else None for own in experiments]
-    known = [own for own in experiments if own]
-    counts = {name: Counter(getattr(own, name) for own in known) for name in SETTINGS}
+    """Lists for each MLP the settings that it does not share with a majority of the MLPs.
 
-    def unusual(own: AnySettings) -> list[str]:
-        return [name for name in SETTINGS if 2 * counts[name][getattr(own, name)] <= len(known)]
+    A task or a watched model gets an empty string.
+    """
+    mlps = [experiment for experiment in experiments if isinstance(experiment, Experiment)]
+    value_counts = {name: Counter(getattr(mlp, name) for mlp in mlps) for name in SETTINGS}
 
-    return [", ".join(map(own.setting, unusual(own))) if own else "" for own in experiments]
+    def unusual_settings(mlp: Experiment) -> str:
+        names = [
+            name for name in SETTINGS if value_counts[name][getattr(mlp, name)] <= len(mlps) / 2
+        ]
+        return ", ".join(mlp.setting(name) for name in names)
+
+    return [
+        unusual_settings(experiment) if isinstance(experiment, Experiment) else ""
+        for experiment in experiments
+    ]
 
 
 def reading(preview: Preview) -> str:
-    """What was read from a user's file, in a sentence."""
-    kind = f"{len(preview.classes):,} classes" if preview.classes else "a number"
-    size = f"{preview.rows:,} rows of {preview.inputs:,} input{'s' * (preview.inputs > 1)}"
-    return f"Read {size}, to predict {preview.target} ({kind})."
-
-
-def spans(units: Sequence[int]) -> str:
-    """Ascending indices, with three or more in a row as a range."""
-    parts: list[str] = []
-    for own in np.split(units, np.flatnonzero(np.diff(units) > 1) + 1)[: LISTED + 1]:
-        parts += [f"{own[0]}–{own[-1]}"] if len(own) > 2 else map(str, own)
-    return " ".join(parts[:LISTED]) + " …" * (len(parts) > LISTED)
+    """Says in a sentence what was read from a user's file."""
+    noun = "inputs" if preview.inputs > 1 else "input"
+    size = f"{preview.rows:,} rows of {preview.inputs:,} {noun}"
+    return f"Read {size}, to predict {preview.target} ({_target_kind(preview.classes)})."
 
 
 def layers(run: RunRecord, search: str = "") -> Table:
-    """The last frame. A watched model's layers also say which weights feed and read them."""
-    recording, rows = run.recording, []
-    watched, large = recording.setup.watched, selection.is_large(run)
-    for frame in recording.frames[-1:]:
-        dead = list(run.dead_units.values())
-        for index in selection.listed(run, search):
-            layer, units = recording.setup.layers[index], dead[index]
-            cells = [METRICS[name].show(frame.layers[name][index]) for name in LAYER_COLUMNS]
-            cells.append(spans(units))
-            module = selection.module_of(layer.name) * large
-            wires = [layer.wiring.fed_by, layer.wiring.read_by] * watched
-            inside = (", ".join(own.removeprefix(f"{module}.") for own in names) for names in wires)
-            name = str(layer.name).removeprefix(f"{module}.")
-            rows.append(
-                [*[module] * large, name, layer.activation, f"{layer.units:,}", *cells, *inside]
-            )
-    for row, above in zip(rows[:0:-1], rows[-2::-1], strict=True) if large else ():
-        row[0] *= row[0] != above[0]  # a module is named once
-    measures = [METRICS[name].label for name in LAYER_COLUMNS]
-    headings = [*["Module"] * large, "Layer", "Activation", "Units", *measures, "Dead units"]
-    return Table(headings + ["Fed by", "Read by"] * watched, rows)
+    """Returns the last frame, with a row for each layer that matches the search.
+
+    A watched model's table also says which weights feed and read each layer. A large model's is
+    grouped by module, and its names are given relative to their module.
+    """
+    recording = run.recording
+    grouped_by_module = selection.is_large(run)
+    measure_labels = [METRICS[measure].label for measure in LAYER_MEASURES]
+    headings = ["Layer", "Activation", "Units", *measure_labels, "Dead units"]
+    if recording.setup.watched:
+        headings += ["Fed by", "Read by"]
+    if grouped_by_module:
+        headings.insert(0, "Module")
+    if not recording.frames:
+        return Table(headings, rows=[])
+
+    dead_units = list(run.dead_units.values())
+    rows = []
+    previous_module = None
+    for position in selection.listed(run, search):
+        layer_name = recording.setup.layers[position].name
+        module = selection.module_of(layer_name) if grouped_by_module else ""
+        row = _layer_row(recording, position, dead_units[position], module)
+        if grouped_by_module:
+            row.insert(0, "" if module == previous_module else module)
+            previous_module = module
+        rows.append(row)
+    return Table(headings, rows)
+
+
+def _layer_row(
+    recording: Recording, position: int, dead_units: list[int], module: str
+) -> list[str]:
+    """Returns one layer's cells. The path of `module` is cut from the front of each name."""
+    layer = recording.setup.layers[position]
+    prefix = f"{module}."
+    row = [str(layer.name).removeprefix(prefix), layer.activation, f"{layer.units:,}"]
+    for measure in LAYER_MEASURES:
+        row.append(METRICS[measure].show(recording.frames[-1].layers[measure][position]))
+    row.append(_unit_ranges(dead_units))
+    if recording.setup.watched:
+        for weight_names in (layer.wiring.fed_by, layer.wiring.read_by):
+            row.append(", ".join(name.removeprefix(prefix) for name in weight_names))
+    return row
+
+
+def _unit_ranges(units: Sequence[int]) -> str:
+    """Writes ascending indices with three or more in a row as a range, as in "0 1 5–9"."""
+    after_gaps = np.flatnonzero(np.diff(units) > 1) + 1
+    stretches = np.split(units, after_gaps)
+    parts: list[str] = []
+    for stretch in stretches[: MAX_LISTED_UNITS + 1]:
+        if len(stretch) >= 3:
+            parts.append(f"{stretch[0]}–{stretch[-1]}")
+        else:
+            parts.extend(map(str, stretch))
+    if len(parts) > MAX_LISTED_UNITS:
+        parts = [*parts[:MAX_LISTED_UNITS], "…"]
+    return " ".join(parts)
 
 
 def fixes(tried: Sequence[Fix]) -> Table:
+    """Returns a row for each fix. The one that has no `changes` is the unchanged control."""
     rows = [
         [
             fix.label,
-            "yes" if fix.works else "no" if fix.changes and not _unproven(fix) else "",
+            _works_cell(fix),
             number(fix.val_score, ".3f") if fix.scores else "",
             "  ".join(number(score, ".2f") for score in fix.scores),
-            _standing(fix, tried),
+            _verdict_cell(fix, tried),
         ]
         for fix in tried
     ]
     return Table(["Change", "Works", "Score", "By seed", "Verdict"], rows)
 
 
-def _unproven(fix: Fix) -> bool:
-    """Whether it has fewer than all the seeds, and has failed on none."""
+def _works_cell(fix: Fix) -> str:
+    if fix.works:
+        return "yes"
+    if not fix.changes or _is_unproven(fix):
+        return ""
+    return "no"
+
+
+def _is_unproven(fix: Fix) -> bool:
+    """Says whether a fix was tried on fewer than all the seeds, and failed on none of them."""
     return bool(fix.note) and fix.verdict not in SICK
 
 
-def _standing(fix: Fix, tried: Sequence[Fix]) -> str:
-    """Its verdict, with whatever else decides its place."""
+def _verdict_cell(fix: Fix, tried: Sequence[Fix]) -> str:
+    """Gives a fix's verdict, along with whatever else decides its place in the ranking."""
     verdict = STATES.get("damaged" if fix.damaged else fix.verdict, fix.verdict)
     if fix.works:
-        level = [own for own in tried if own.works and own.merit >= _best_merit(tried) - TIE]
-        verdict += "; undoes a fault" * fix.undoes_fault
-        return verdict + "; level with the best" * (fix in level and len(level) > 1)
-    if fix.changes and _unproven(fix):
+        remarks = [verdict]
+        if fix.undoes_fault:
+            remarks.append("undoes a fault")
+        if _ties_for_best(fix, tried):
+            remarks.append("level with the best")
+        return "; ".join(remarks)
+    if fix.changes and _is_unproven(fix):
         return fix.note
     if fix.verdict != "healthy":
         return verdict
-    if any(fix.merit < own.merit - TIE for own in tried if not own.changes):
+    controls = [other for other in tried if not other.changes]
+    if any(fix.merit < control.merit - TIE for control in controls):
         return "Scores lower than no change"
     return "No better than guessing on held-out rows"
 
 
-def _best_merit(tried: Sequence[Fix]) -> float:
-    return max(own.merit for own in tried if own.works)
+def _ties_for_best(fix: Fix, tried: Sequence[Fix]) -> bool:
+    working = [other for other in tried if other.works]
+    best_merit = max(other.merit for other in working)
+    leaders = [other for other in working if other.merit >= best_merit - TIE]
+    return fix in leaders and len(leaders) > 1
 
 
 def conclusion(tried: Sequence[Fix]) -> str:
-    """What a finished trial of fixes comes to."""
-    remarks = [fix.note for fix in tried if not fix.changes and fix.note not in ("", OUT_OF_TIME)]
-    return " ".join(remarks + [_outcome(tried)] * (len(tried) > 1 or not remarks))
+    """Says what a finished search for fixes comes to. `tried` has the best fix first."""
+    control_notes = [
+        fix.note for fix in tried if not fix.changes and fix.note not in ("", OUT_OF_TIME)
+    ]
+    if control_notes and len(tried) == 1:  # No change was tried, and the note says why.
+        return control_notes[0]
+    return " ".join([*control_notes, _ranking_summary(tried)])
 
 
-def _outcome(tried: Sequence[Fix]) -> str:
-    if not tried[0].works and any(fix.note == OUT_OF_TIME for fix in tried):
-        return "The time ran out before any change was proven."
-    if not tried[0].works:
+def _ranking_summary(tried: Sequence[Fix]) -> str:
+    best = tried[0]
+    if not best.works:
+        if any(fix.note == OUT_OF_TIME for fix in tried):
+            return "The time ran out before any change was proven."
         return "None of these changes cures it."
-    if not tried[0].changes:
+    if not best.changes:
         return "None of the changes is clearly better than your settings."
-    undoing = f" A change that undoes a fault comes first if it is within {2 * TIE} of the best."
-    return (
+    summary = (
         f"Best first, by the mean and the worst of three seeds. Scores within {TIE} of the best "
         "are level, and among those the sounder and smaller changes lead."
-    ) + undoing * any(fix.undoes_fault and fix.works for fix in tried)
+    )
+    if any(fix.undoes_fault and fix.works for fix in tried):
+        summary += (
+            f" A change that undoes a fault comes first if it is within {2 * TIE} of the best."
+        )
+    return summary
 
 
 def best_code(tried: Sequence[Fix]) -> str:
-    return tried[0].code if tried[0].works else ""
+    """Returns the lines of PyTorch that make the best fix, or "" if no fix works."""
+    best = tried[0]
+    return best.code if best.works else ""
