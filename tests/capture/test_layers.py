@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import actlab
-from benchmarks.watch import CNN, MLP, Transformer
+from testbed.models import CNN, MLP, Transformer
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 

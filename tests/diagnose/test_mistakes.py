@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import actlab
-from benchmarks import loops
-from benchmarks.cases import parts, reports_first, reports_second
+from benchmarks.cases import reported_mistakes
+from testbed import parts
+from testbed.watched import watch_script
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 
@@ -180,28 +181,28 @@ def test_without_a_mistake_nothing_is_found():
 
 
 @pytest.mark.parametrize(
-    "case",
+    "name",
     [
-        reports_first.column_minus_row,
-        reports_first.dice_without_minus,
-        reports_first.missing_targets_times_mask,
-        reports_first.schedule_too_short,
-        reports_first.weight_penalty_in_the_loss,
-        reports_first.augmentation_has_no_effect,
-        reports_first.layer_norm_of_one_feature,
-        reports_first.rectified_reconstruction,
-        reports_second.root_of_zero_distance,
-        reports_second.loss_arguments_swapped,
-        reports_second.step_outside_the_batches,
-        reports_second.transformer_rate_too_high,
+        "column_minus_row",
+        "dice_without_minus",
+        "missing_targets_times_mask",
+        "schedule_too_short",
+        "weight_penalty_in_the_loss",
+        "augmentation_has_no_effect",
+        "layer_norm_of_one_feature",
+        "rectified_reconstruction",
+        "root_of_zero_distance",
+        "loss_arguments_swapped",
+        "step_outside_the_batches",
+        "transformer_rate_too_high",
     ],
 )
-def test_a_public_report_is_named_and_its_fix_is_healthy(case):
-    assert (
-        loops.watched(case, 0, False)[0].verdict
-        in (reports_first.RIGHT | reports_second.RIGHT)[case]
-    )
-    assert loops.watched(case, 0, True)[0].verdict == "healthy"
+def test_a_public_report_is_named_and_its_fix_is_healthy(name):
+    (case,) = (case for case in reported_mistakes.CASES if case.build.__name__ == name)
+    broken, _ = watch_script(case.build, seed=0, fixed=False)
+    fixed, _ = watch_script(case.build, seed=0, fixed=True)
+    assert broken.verdict in case.verdicts
+    assert fixed.verdict == "healthy"
 
 
 def test_a_loss_that_falls_while_every_answer_is_the_same_is_not_healthy():

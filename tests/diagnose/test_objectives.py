@@ -6,11 +6,15 @@ import torch.nn.functional as F
 from torch import nn
 
 import actlab
-from benchmarks import diagnosis, loops
-from benchmarks.cases import parts
-from benchmarks.cases.sound_first import control, fine_tunes, generative, objectives
-from benchmarks.cases.sound_second import SOUND
-from testbed import plain
+from benchmarks.cases.sound_trainings import (
+    fine_tunes,
+    generative,
+    objectives,
+    reinforcement,
+    supervised,
+)
+from testbed import parts, plain
+from testbed.watched import watch_script, watch_settings
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 
@@ -23,10 +27,10 @@ def kinds(run):
 
 @pytest.mark.parametrize(
     "case",
-    [control.ppo_cartpole, generative.gan_generator, objectives.simclr, objectives.triplets],
+    [reinforcement.ppo_cartpole, generative.gan_generator, objectives.simclr, objectives.triplets],
 )
 def test_a_loss_that_cannot_say_leaves_the_verdict_to_the_layers(case):
-    run, did_well = loops.watched(case, 0)
+    run, did_well = watch_script(case, 0)
     assert did_well
     assert (run.state, run.learning) == ("healthy", "unknown")
     assert "rests on the layers alone" in run.diagnosis.summary
@@ -49,14 +53,14 @@ def test_one_fake_batch_for_both_steps_of_a_gan():
 
 
 def test_a_fine_tuned_bert_has_no_finding():
-    run, did_well = loops.watched(fine_tunes.bert_classifier, 0)
+    run, did_well = watch_script(fine_tunes.bert_classifier, 0)
     assert did_well and run.recording.setup.pretrained
     assert (run.verdict, kinds(run)) == ("healthy", [])
 
 
-@pytest.mark.parametrize("name", ["lora_gpt", "preactivation_resnet_with_mixup"])
-def test_adapters_and_mixup_are_no_fault(name):
-    run, did_well = loops.watched(next(c for c in SOUND if c.__name__ == name), 0)
+@pytest.mark.parametrize("case", [fine_tunes.lora_gpt, supervised.preactivation_resnet_with_mixup])
+def test_adapters_and_mixup_are_no_fault(case):
+    run, did_well = watch_script(case, 0)
     assert did_well and (run.state, run.learning) == ("healthy", "learnt")
 
 
@@ -127,7 +131,7 @@ def test_noisy_targets_and_single_rows_are_no_fault(loop):
 def test_the_noise_of_batch_statistics_is_no_fault():
     settings = {"dataset": "sine", "depth": 4, "activation": "swish", "init": "he_uniform"}
     settings |= {"norm": "batch", "normalize": False, "lr": 0.004, "steps": 700}
-    run = diagnosis.watched(settings, 0)
+    run = watch_settings(settings, 0)
     assert run.history.score.iloc[-1] < 0.92 and plain.train(settings) > 0.95
     assert run.verdict == "healthy"
 

@@ -1,8 +1,8 @@
-"""The quick figures of benchmarks/literature.py, on fewer seeds."""
+"""The quick figures of benchmarks/accuracy/literature.py, on fewer seeds."""
 
 import pytest
 
-from benchmarks import literature
+from benchmarks.accuracy import literature
 
 
 @pytest.mark.parametrize(

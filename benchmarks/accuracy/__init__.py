@@ -1,0 +1,1 @@
+"""How often the verdicts are right and the fixes cure, and whether published figures agree."""
