@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from actlab.data import load
 
 Settings = dict[str, Any]
+# Given the model and the optimizer, it returns a context in which to train, such as a watch.
 Around = Callable[[nn.Module, torch.optim.Optimizer], AbstractContextManager[Any]]
 
 DEFAULTS: Settings = {
@@ -46,11 +47,15 @@ DEFAULTS: Settings = {
 
 
 class Step(nn.Module):
+    """The step function, which passes no gradient."""
+
     def forward(self, x: Tensor) -> Tensor:
         return (x >= 0).to(x.dtype)
 
 
 class Residual(nn.Sequential):
+    """A block whose input is added to its output."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
 
@@ -97,18 +102,23 @@ OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
 
 @dataclass(frozen=True)
 class Trained:
+    """The result of `fit`. `score` is on the validation data."""
+
     model: nn.Sequential
     score: float
     diverged: bool
 
 
 def network(settings: Settings, inputs: int, outputs: int) -> nn.Sequential:
-    """An initialised network, drawn from torch's global generator. One output means a number."""
+    """Return a new network, drawn from torch's global generator. One output means regression."""
     settings = DEFAULTS | settings
     modules: list[nn.Module] = []
     for width, activation in _layers(settings):
         layer = _hidden(settings, inputs, width, activation)
-        modules += [Residual(*layer)] if settings["residual"] and inputs == width else layer
+        if settings["residual"] and inputs == width:
+            modules.append(Residual(*layer))
+        else:
+            modules += layer
         inputs = width
     return nn.Sequential(*modules, _linear(settings, inputs, outputs), *_output(settings, outputs))
 
@@ -121,7 +131,7 @@ def optimizer(settings: Settings, model: nn.Module) -> torch.optim.Optimizer:
 
 
 def loss(settings: Settings, output: Tensor, target: Tensor) -> Tensor:
-    """The mean loss of the network's output, for integer classes or a column of numbers."""
+    """Return the mean loss of the network's output, for integer classes or a column of numbers."""
     if target.is_floating_point():
         return F.mse_loss(output, target)
     if settings.get("loss") == "mse":
@@ -130,14 +140,15 @@ def loss(settings: Settings, output: Tensor, target: Tensor) -> Tensor:
 
 
 def score(output: Tensor, target: Tensor) -> float:
-    """Accuracy for classes, R² for numbers."""
+    """Return the accuracy for classes, and R² for numbers."""
     if target.is_floating_point():
-        return 1 - (F.mse_loss(output.double(), target.double()) / target.var(correction=0)).item()
+        squared_error = F.mse_loss(output.double(), target.double())
+        return 1 - (squared_error / target.var(correction=0)).item()
     return (output.argmax(dim=1) == target).double().mean().item()
 
 
 def rows(settings: Settings, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """x_train, y_train, x_val, y_val."""
+    """Return x_train, y_train, x_val and y_val, as this seed splits the data."""
     settings = DEFAULTS | settings
     data = load(settings["dataset"], normalize=settings["normalize"], seed=seed)
     return (
@@ -149,10 +160,11 @@ def rows(settings: Settings, seed: int) -> tuple[Tensor, Tensor, Tensor, Tensor]
 
 
 def untrained(settings: Settings, seed: int) -> nn.Sequential:
-    """The network that `fit` starts from. Seeds torch's global generator."""
+    """Return the network that `fit` starts from. This seeds torch's global generator."""
     x, y, _, _ = rows(settings, seed)
     torch.manual_seed(seed)
-    return network(settings, x.shape[1], 1 if y.is_floating_point() else int(y.max()) + 1)
+    outputs = 1 if y.is_floating_point() else int(y.max()) + 1
+    return network(settings, x.shape[1], outputs)
 
 
 def fit(settings: Settings, seed: int = 0, around: Around | None = None) -> Trained:
@@ -165,15 +177,15 @@ def fit(settings: Settings, seed: int = 0, around: Around | None = None) -> Trai
     with around(model, optim) if around else nullcontext():
         for step in range(1, settings["steps"] + 1):
             batch = next(order)
-            error = loss(settings, model(x[batch]), y[batch])
+            batch_loss = loss(settings, model(x[batch]), y[batch])
             optim.zero_grad()
-            error.backward()
+            batch_loss.backward()
             if settings["clip"]:
                 nn.utils.clip_grad_norm_(model.parameters(), settings["clip"])
             if settings["warmup"]:
                 optim.param_groups[0]["lr"] = settings["lr"] * min(1, step / settings["warmup"])
             optim.step()
-            if not math.isfinite(error.item()):
+            if not math.isfinite(batch_loss.item()):
                 return Trained(model, 0.0, diverged=True)
     model.eval()
     with torch.no_grad():
@@ -184,16 +196,20 @@ def fit(settings: Settings, seed: int = 0, around: Around | None = None) -> Trai
 
 
 def train(settings: Settings, seed: int = 0, around: Around | None = None) -> float:
-    """The validation score of `fit`."""
+    """Return the validation score of `fit`."""
     return fit(settings, seed, around).score
 
 
 def _layers(settings: Settings) -> Iterator[tuple[int, str]]:
-    """Each hidden layer's width and activation. A list of either sets the depth."""
-    fields = settings["width"], settings["activation"]
-    lists = [field for field in fields if isinstance(field, list | tuple)]
-    depth = len(lists[0]) if lists else settings["depth"]
-    return zip(*(field if field in lists else [field] * depth for field in fields), strict=True)
+    """Yield each hidden layer's width and activation. A list of either sets the depth."""
+    widths = settings["width"]
+    activations = settings["activation"]
+    if not isinstance(widths, list | tuple):
+        depth = len(activations) if isinstance(activations, list | tuple) else settings["depth"]
+        widths = [widths] * depth
+    if not isinstance(activations, list | tuple):
+        activations = [activations] * len(widths)
+    return zip(widths, activations, strict=True)
 
 
 def _linear(settings: Settings, inputs: int, outputs: int) -> nn.Linear:
@@ -208,7 +224,7 @@ def _hidden(settings: Settings, inputs: int, width: int, activation: str) -> lis
     layer: list[Any] = [_linear(settings, inputs, width)]
     if settings["norm"] != "none":
         layer.append(NORMS[settings["norm"]](width))
-    nn.init.constant_(layer[-1].bias, settings["bias"])
+    nn.init.constant_(layer[-1].bias, settings["bias"])  # the norm's bias, if there is a norm
     arguments = [settings["leak"]] if activation == "leaky_relu" else []
     layer.append(ACTIVATIONS[activation](*arguments))
     if settings["dropout"]:
@@ -217,17 +233,20 @@ def _hidden(settings: Settings, inputs: int, width: int, activation: str) -> lis
 
 
 def _output(settings: Settings, outputs: int) -> list[nn.Module]:
-    name, classes = settings["output"], outputs > 1
+    """Return the output layer's activation, or nothing if it has none."""
+    name = settings["output"]
+    is_classifier = outputs > 1
     if name == "auto":
-        name = "softmax" if classes else "linear"
+        name = "softmax" if is_classifier else "linear"
     if name == "softmax":
-        inside_the_loss = classes and settings["loss"] != "mse"
+        inside_the_loss = is_classifier and settings["loss"] != "mse"
         return [] if inside_the_loss else [nn.Softmax(dim=1)]
     return [] if name == "linear" else [ACTIVATIONS[name]()]
 
 
 def batches(count: int, size: int) -> Iterator[Tensor]:
-    """Row numbers, reshuffled every epoch. A short last batch is dropped."""
+    """Yield indices of examples for ever, reshuffled every epoch. A short last batch is dropped."""
     size = min(size, count)
     while True:
-        yield from torch.randperm(count)[: count - count % size].split(size)
+        shuffled = torch.randperm(count)
+        yield from shuffled[: count - count % size].split(size)

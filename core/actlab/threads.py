@@ -1,4 +1,9 @@
-"""Setting PyTorch's thread count for a while, from any number of Python threads."""
+"""Sets PyTorch's thread count temporarily, and safely from any number of Python threads.
+
+A new Python thread inherits whichever count was set last. If it starts while another thread has
+lowered the count, a plain save-and-restore would make the lower count permanent. So the count from
+before the first change is kept in one place, and every thread restores that.
+"""
 
 import threading
 from collections.abc import Iterator
@@ -6,31 +11,39 @@ from contextlib import contextmanager
 
 import torch
 
-_counting = threading.Lock()
-_original: list[int] = []  # the count before the first of them, for each use that is open
-_own = threading.local()  # `count` is what this Python thread's innermost use has set
+_lock = threading.Lock()
+# One entry for each open `threads` block. All hold the count from before the first block.
+_original_counts: list[int] = []
+# Its `count` is what the innermost `threads` block of this Python thread has set.
+_this_thread = threading.local()
 
 
 def allowed_threads() -> int:
-    """The caller's own count, whatever other Python threads have set for a while."""
-    with _counting:
-        return getattr(_own, "count", None) or [*_original, torch.get_num_threads()][0]
+    """Return the caller's thread count, ignoring temporary changes by other Python threads."""
+    return getattr(_this_thread, "count", None) or _original_count()
+
+
+def _original_count() -> int:
+    """Return the count that holds outside every `threads` block."""
+    with _lock:
+        current_count = torch.get_num_threads()
+        return _original_counts[0] if _original_counts else current_count
 
 
 @contextmanager
 def threads(count: int) -> Iterator[None]:
-    """PyTorch uses `count` threads inside, and afterwards as many as before."""
-    outer = getattr(_own, "count", None)
-    with _counting:
-        # A thread that starts while another trains inherits its count, and must not restore that.
-        current = torch.get_num_threads()  # a thread's first call takes up the inherited count
-        _original.append(_original[0] if _original else current)
+    """Make PyTorch use `count` threads inside the block, and as many as before after it."""
+    enclosing_count = getattr(_this_thread, "count", None)
+    with _lock:
+        # Always make this call: a thread's first one takes up the count that it inherited.
+        current_count = torch.get_num_threads()
+        _original_counts.append(_original_counts[0] if _original_counts else current_count)
         torch.set_num_threads(count)
-    _own.count = count
+    _this_thread.count = count
     try:
         yield
     finally:
-        _own.count = outer
-        with _counting:
-            original = _original.pop()
-            torch.set_num_threads(outer or original)
+        _this_thread.count = enclosing_count
+        with _lock:
+            original_count = _original_counts.pop()
+            torch.set_num_threads(enclosing_count or original_count)

@@ -7,50 +7,54 @@ from torch import nn
 from actlab.engine.training import Training
 from testbed import plain
 
+FORMULA = "x * sigmoid(1.702 * x)"
 
-class Quick(nn.Module):
+
+class FormulaByHand(nn.Module):
+    """FORMULA, written in PyTorch."""
+
     def forward(self, x):
         return x * torch.sigmoid(1.702 * x)
 
 
-FORMULA = "x * sigmoid(1.702 * x)"
-
-
-class Mask(nn.Module):
-    """Dropout that keeps the outputs it is told to."""
+class FixedDropout(nn.Module):
+    """Dropout that keeps the outputs flagged in `kept`, so that it can copy the engine's draws."""
 
     def __init__(self, share):
         super().__init__()
-        self.share, self.kept = share, None
+        self.share = share
+        self.kept = None
 
     def forward(self, x):
         return x if self.kept is None else x * self.kept / (1 - self.share)
 
 
 def settings_of(experiment):
+    """Return the experiment as the dict that testbed/plain.py takes."""
     return {name: value for name, value in experiment.settings().items() if name in plain.DEFAULTS}
 
 
 def twin(experiment, weights):
-    """A float64 torch.nn network with these weights, which lie in the order of its parameters."""
+    """Return the experiment's network in float64 torch.nn, with a member's weights."""
     names = ["linear" if name == FORMULA else name for name in experiment.activations]
     settings = settings_of(experiment) | {"activation": names, "init": "he"}
-    values = [v for name, v in weights.items() if name.endswith(("weight", "bias"))]
+    values = [array for name, array in weights.items() if name.endswith(("weight", "bias"))]
     values = values[2:] + values[:2]  # the engine lists the output layer first
     with torch.random.fork_rng():
         model = plain.network(settings, values[0].shape[1], len(values[-1])).double()
     for parent in list(model.modules()):
         for name, child in parent.named_children():
             if isinstance(child, nn.Dropout):
-                setattr(parent, name, Mask(child.p))
+                setattr(parent, name, FixedDropout(child.p))
             elif isinstance(child, nn.Identity) and FORMULA in experiment.activations:
-                setattr(parent, name, Quick())
-    for parameter, own in zip(model.parameters(), values, strict=True):
-        parameter.data = torch.tensor(own, dtype=torch.float64)
+                setattr(parent, name, FormulaByHand())
+    for parameter, array in zip(model.parameters(), values, strict=True):
+        parameter.data = torch.tensor(array, dtype=torch.float64)
     return model
 
 
-def finished(experiments, **options):
+def train_members(experiments, **options):
+    """Train the experiments to the end as one population, and return its members."""
     training = Training(experiments, **options)
     while not training.done:
         training.advance()
@@ -65,7 +69,7 @@ def assert_same_frames(ours, theirs):
 
 
 def assert_same_run(ours, theirs):
-    """Of two members or two runs, bit for bit."""
+    """Assert that two members, or two runs, are the same bit for bit."""
     assert ours.recording.status == theirs.recording.status
     assert ours.recording.setup == theirs.recording.setup
     np.testing.assert_equal(ours.weights, theirs.weights)

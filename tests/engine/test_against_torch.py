@@ -11,7 +11,7 @@ from actlab import Experiment
 from actlab.engine.training import Training
 from actlab.settings.experiment import choices
 from testbed import plain
-from tests.engine.reference import FORMULA, Mask, settings_of, twin
+from tests.engine.reference import FORMULA, FixedDropout, settings_of, twin
 
 BASE = {"dataset": "wine", "width": [7, 7, 5], "batch_size": 12, "steps": 6, "lr": 0.02}
 EVERYTHING = {
@@ -35,7 +35,10 @@ CASES = [
         {"optimizer": optimizer, "norm": norm, **EVERYTHING}
         for optimizer, norm in product(choices("optimizer"), choices("norm"))
     ),
-    *({"output": o, "loss": loss} for o, loss in product(choices("output"), choices("loss"))),
+    *(
+        {"output": output, "loss": loss}
+        for output, loss in product(choices("output"), choices("loss"))
+    ),
     *({"dataset": "diabetes", "output": name} for name in choices("output")),
     {"dataset": "moons", "width": [2, 2, 2], "residual": True, "activation": "tanh"},
 ]
@@ -50,12 +53,12 @@ def test_the_engine_follows_torch(changes):
     member, network = training.members[0], training.population.network
     model = twin(experiment, training.weights(member))
     optimizer = plain.optimizer(settings, model)
-    masks = [module for module in model.modules() if isinstance(module, Mask)]
+    masks = [module for module in model.modules() if isinstance(module, FixedDropout)]
     lr = experiment.lr
     for step in range(experiment.steps):
         training.advance(steps=1)
         for mask, hidden in zip(masks, network.hidden, strict=False):
-            mask.kept = hidden.mask[0].clone() > 0
+            mask.kept = hidden.dropout_mask[0].clone() > 0
         x, y = network.x[0].clone(), network.y[0].T.clone()
         lr = {event.step: event.lr for event in experiment.events}.get(step, lr)
         optimizer.param_groups[0]["lr"] = lr * min(1, (step + 1) / (experiment.warmup or 1))
@@ -74,14 +77,14 @@ def test_an_epoch_shows_each_row_once_with_its_own_target():
     experiment = Experiment(dataset="moons", depth=1, width=2, batch_size=200, steps=8)
     training = Training([experiment], frames=2)
     training.advance()
-    network, seen = training.population.network, []
+    network, examples = training.population.network, []
     while not training.done:
         training.advance(steps=1)
-        seen += torch.column_stack([network.x[0], network.y[0].argmax(0)]).tolist()
+        examples += torch.column_stack([network.x[0], network.y[0].argmax(0)]).tolist()
     x, y, _, _ = plain.rows({"dataset": "moons"}, seed=0)
     rows = sorted(torch.column_stack([x, y]).tolist())
-    assert sorted(seen[:800]) == sorted(seen[800:]) == rows
-    assert seen[:800] != seen[800:]
+    assert sorted(examples[:800]) == sorted(examples[800:]) == rows
+    assert examples[:800] != examples[800:]
 
 
 def test_dropout_silences_its_share_afresh_in_each_step():
@@ -90,6 +93,6 @@ def test_dropout_silences_its_share_afresh_in_each_step():
     draws = []
     for _ in range(2):
         training.advance(steps=1)
-        draws.append(training.population.network.masks.numpy() == 0)
+        draws.append(training.population.network.dropout_masks.numpy() == 0)
     assert np.mean(draws) == pytest.approx(0.3, abs=0.015)
     assert np.mean(draws[0] & draws[1]) == pytest.approx(0.09, abs=0.015)

@@ -5,6 +5,7 @@ import pytest
 from benchmarks.accuracy import literature
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("check", "seeds"),
     [

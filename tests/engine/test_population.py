@@ -9,23 +9,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actlab import Experiment, InputError, train
-from actlab.engine.evaluator import Evaluator
-from actlab.engine.group import Detail
+from actlab.engine.evaluator import SnapshotEvaluator
+from actlab.engine.group import FrameDetail
 from actlab.engine.kernels import one_thread
 from actlab.engine.population import Population
 from actlab.engine.spec import PopulationSpec
 from actlab.measure import device
 from actlab.settings.experiment import choices
-from tests.engine.reference import FORMULA, assert_same_run, finished
+from tests.engine.reference import FORMULA, assert_same_run, train_members
 
 
 def assert_independent(experiments, frames=4):
-    together = finished(experiments, frames=frames)
+    """Assert that each trains beside the others as it does alone, and return the members."""
+    together = train_members(experiments, frames=frames)
     for member, experiment in zip(together, experiments, strict=True):
-        assert_same_run(member, finished([experiment], frames=frames)[0])
+        assert_same_run(member, train_members([experiment], frames=frames)[0])
     return together
 
 
+@pytest.mark.slow
 def test_over_300_steps_where_relus_die():
     base = Experiment(lr=0.1, steps=300)
     first, *_ = assert_independent([base, base.replace(seed=1), base.replace(activation="gelu")])
@@ -37,7 +39,10 @@ def test_beside_members_that_diverge(seeds):
     base = Experiment(dataset="diabetes", depth=4, width=9, optimizer="momentum", dropout=0.1)
     changes = [{"lr": 1e3}, {}, {"lr": 1}, {"init_scale": 1e6}, {"activation": "tanh"}]
     members = assert_independent(
-        [base.replace(steps=60, seed=s, **own) for s, own in zip(seeds, changes, strict=True)]
+        [
+            base.replace(steps=60, seed=seed, **change)
+            for seed, change in zip(seeds, changes, strict=True)
+        ]
     )
     diverged = [member.recording.status == "diverged" for member in members]
     assert diverged == [True, False, True, True, False]
@@ -108,6 +113,7 @@ def populations(draw):
     ]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(populations())
 def test_any_population(experiments):
@@ -141,8 +147,8 @@ def test_steps_never_read_from_the_device(optimizer):
 
 @pytest.mark.parametrize("last", [False, True])
 def test_the_device_is_read_no_more_often_for_more_members(monkeypatch, last):
-    """As above, any read but those counted raises."""
-    read = Mock(side_effect=lambda tensors, **_: [np.ones(own.shape) for own in tensors])
+    """The meta device makes any read raise, except those that are counted here."""
+    read = Mock(side_effect=lambda tensors, **_: [np.ones(tensor.shape) for tensor in tensors])
     monkeypatch.setattr(device, "read", read)
     base, counts = Experiment(dataset="moons", depth=2, width=5), []
     spec = PopulationSpec.of(base.model_copy(update={"device": "meta"}))
@@ -151,9 +157,11 @@ def test_the_device_is_read_no_more_often_for_more_members(monkeypatch, last):
         names = ["relu", "tanh", "relu"]
         experiments = [base.replace(activation=names[n % 3], seed=n % 2) for n in range(size)]
         with one_thread():
-            evaluator = Evaluator(spec)
+            evaluator = SnapshotEvaluator(spec)
             snapshots = Population(spec, experiments).snapshots(range(size))
-            detail = Detail(last, not last, pictures=True, rank=True, responses=True)
+            detail = FrameDetail(
+                last=last, sampled=not last, pictures=True, rank=True, responses=True
+            )
             assert len(evaluator.frames(snapshots, detail)) == size
             assert len(evaluator.state_dicts(snapshots)) == size
         counts.append(read.call_count)
@@ -163,7 +171,7 @@ def test_the_device_is_read_no_more_often_for_more_members(monkeypatch, last):
 def test_a_training_reads_no_more_often_for_more_members(monkeypatch):
     monkeypatch.setattr(device, "read", read := Mock(wraps=device.read))
     base = Experiment(dataset="moons", depth=2, width=5, steps=9)
-    finished([base])
+    train_members([base])
     alone = read.call_count
-    finished([base.replace(seed=seed) for seed in range(23)])
+    train_members([base.replace(seed=seed) for seed in range(23)])
     assert read.call_count == 2 * alone > 0

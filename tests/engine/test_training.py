@@ -9,7 +9,7 @@ import torch
 from actlab import Event, Experiment, InputError, inspect, train
 from actlab.engine.training import Training
 from actlab.settings.schedule import frame_steps
-from tests.engine.reference import assert_same_run, finished, twin
+from tests.engine.reference import assert_same_run, train_members, twin
 
 SMALL = Experiment(dataset="wine", depth=3, width=12, steps=40, lr=0.01)
 
@@ -73,7 +73,8 @@ def test_events_added_in_mid_run_replay():
             live.advance(steps=0, frame=True)
         live.advance(steps=1)
     live.advance()
-    (member,), (replay,) = live.members, finished([live.members[0].experiment], frames=2)
+    (member,) = live.members
+    (replay,) = train_members([member.experiment], frames=2)
     np.testing.assert_equal(member.weights, replay.weights)
     assert member.recording.setup.marks == replay.recording.setup.marks
     assert [mark.step for mark in replay.recording.setup.marks] == [7, 15, 22, 27, 32, 37]
@@ -97,9 +98,10 @@ def test_reviving_dead_units_leaves_the_output_unchanged(norm):
     experiment = SMALL.replace(width=24, lr=0, init_scale=0.1, norm=norm, steps=1)
     training = Training([experiment.replace(events=[{"step": 0, "revive": True}])])
     with torch.inference_mode():
-        for own in training.spec.views(training.population.params)[:-1]:
-            own.get("shift", own["bias"]).fill_(30)[..., :6] = -1e4
-    (member,), x = training.members, torch.tensor(training.population.splits[0].x_train).double()
+        for layer in training.spec.views(training.population.params)[:-1]:
+            layer.get("shift", layer["bias"]).fill_(30)[..., :6] = -1e4
+    (member,) = training.members
+    x = torch.tensor(training.population.splits[0].x_train).double()
     before = twin(experiment, training.weights(member))(x)
     while not training.done:
         training.advance()

@@ -1,3 +1,5 @@
+"""The stress test: its cells, its sentences and its command."""
+
 import json
 import re
 
@@ -21,8 +23,8 @@ def no_helpers(monkeypatch):
 
 
 def test_each_cell_is_the_run_that_its_column_describes():
-    found = actlab.stress(SMALL, ["relu", "tanh"], seeds=2)
-    table = found.table.set_index(["condition", "activation", "seed"])
+    result = actlab.stress(SMALL, ["relu", "tanh"], seeds=2)
+    table = result.table.set_index(["condition", "activation", "seed"])
     columns = {
         "ordinary": {}, "deep": {"depth": 9}, "large_steps": {"lr": 0.3},
         "large_weights": {"init_scale": 5}, "negative_bias": {"bias": -3},
@@ -33,15 +35,15 @@ def test_each_cell_is_the_run_that_its_column_describes():
         run = actlab.train(SMALL.replace(activation="tanh", init="xavier", seed=1, **change))
         cell = table.loc[condition, "tanh", 1]
         assert (cell.state, cell.loss) == (run.state, run.history.loss.iloc[-1])
-    assert [detail for _, detail in found.headings][:5] == [
+    assert [detail for _, detail in result.headings][:5] == [
         "3 layers, rate 0.003", "9 layers", "rate 0.3", "initial scale 5", "bias -3"
     ]  # fmt: skip
 
 
 def test_its_sentences_follow_from_its_measurements():
-    found = actlab.stress(SMALL.replace(depth=5), ["relu", "step"], seeds=1)
-    assert found.sentences["step"] == "It fails everywhere (no gradient gets back)."
-    failures = found.sentences["relu"].split(";")[0]
+    result = actlab.stress(SMALL.replace(depth=5), ["relu", "step"], seeds=1)
+    assert result.sentences["step"] == "It fails everywhere (no gradient gets back)."
+    failures = result.sentences["relu"].split(";")[0]
     assert "a negative bias (up to 100% of a layer dead)" in failures
     assert "ordinary" not in failures
     gentle = actlab.stress(SMALL.replace(depth=5, bias=3), ["relu"], seeds=1)
@@ -81,9 +83,9 @@ def test_the_command_takes_a_file_and_a_formula_and_exports(tmp_path):
 
 
 def test_an_impossible_condition_spares_the_others_and_a_wrong_name_is_refused():
-    found = actlab.stress(SMALL.replace(lr=1e5, steps=3), "relu", seeds=1)
-    assert found.table.query("state == 'refused'").condition.tolist() == ["large_steps"]
-    assert "cannot be trained with large steps (lr: should be less" in found.sentences["relu"]
+    result = actlab.stress(SMALL.replace(lr=1e5, steps=3), "relu", seeds=1)
+    assert result.table.query("state == 'refused'").condition.tolist() == ["large_steps"]
+    assert "cannot be trained with large steps (lr: should be less" in result.sentences["relu"]
     with pytest.raises(actlab.InputError, match="did you mean sigmoid"):
         actlab.stress(SMALL, ["sigmod"])
 

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from importlib import import_module
 
 import numpy as np
 import psutil
@@ -13,9 +12,9 @@ from actlab import Experiment, InputError, compare, sweep, train
 from actlab.report.outcomes import outcome
 from actlab.settings.grid import Grid
 from actlab.studies import parallel
+from actlab.studies.sweep import outcomes
 from actlab.studies.train import train_together
 
-module = import_module("actlab.studies.sweep")
 BASE = Experiment(dataset="sine", activation="elu", depth=2, width=5, steps=20, optimizer="sgd")
 AXES = {"width": [3, 5, 8], "lr": np.array([0.1, 1e6])}
 
@@ -86,7 +85,10 @@ def test_a_cell_that_five_frames_would_misjudge_gets_the_verdict_of_its_run(sett
 def test_a_lenient_grid_refuses_only_its_impossible_cells():
     axes = {"dataset": ["xor", "sine"], "depth": ["0", "1"]}
     grid = Grid(BASE.replace(loss="cross_entropy"), axes, lenient=True)
-    table = grid.table({k: v for rows in module.outcomes(grid) for k, v in rows.items()})
+    rows = {}
+    for finished in outcomes(grid):
+        rows |= finished
+    table = grid.table(rows)
     assert (table.state == "refused").tolist() == [True, False, True, True]
     assert "depth: should be greater" in table.evidence[0]
     assert "cross_entropy needs classes" in table.evidence[3]

@@ -1,184 +1,233 @@
-"""Takes the frames of a population's members, on fixed rows and with dropout off.
+"""Turns snapshots into frames, measured on the fixed examples with dropout off.
 
-The device is read once for all of them. What is then done in NumPy runs along each member's own
-rows, so a frame is the same whichever members are measured beside it.
+The device is read once for all the snapshots. Whatever NumPy then adds up, it adds along one
+member's own values, so a frame is the same whichever members are measured beside it.
 """
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
 
-from actlab.data import Split
-from actlab.engine import pictures
-from actlab.engine.group import Detail, Group, Measured
+from actlab.engine.baselines import baselines_of
+from actlab.engine.group import FrameDetail, GroupMeasurement, GroupValues, SnapshotGroup
+from actlab.engine.pictures import make_pictures
 from actlab.engine.population import Snapshot
-from actlab.engine.spec import EVAL_ROWS, PopulationSpec
+from actlab.engine.spec import EVAL_ROWS, PopulationSpec, round_down_to_power_of_two
 from actlab.measure import task
-from actlab.measure.baselines import LossSpec, constant_guess, reduced, simple_fits
 from actlab.measure.device import read_nested
 from actlab.measure.frame import Measurements, make_frames
 from actlab.measure.layer import LayerStats
 from actlab.measure.reduce import count_regions, rank_of
 from actlab.recording import Frame
 
-FITTED_INPUTS = 1024  # more are projected down, as a fit's cost grows with their square
-
-Arrays = dict[str, list[np.ndarray]]  # `Measured.tensors`, once they are read
-
-_baselines: WeakKeyDictionary[Split, dict[str, dict[str, float]]] = WeakKeyDictionary()
+StateDict = dict[str, np.ndarray]
 
 
-class Evaluator:
-    """Measures snapshots of one spec, a `Group` at a time. They may be of different steps."""
+class SnapshotEvaluator:
+    """Measures snapshots of one spec, which may be of different members and steps.
+
+    It reuses its buffers, so only one thread at a time may use it.
+    """
 
     def __init__(self, spec: PopulationSpec) -> None:
-        self.spec = spec
-        self._groups: dict[int, Group] = {}  # by size
+        self._spec = spec
+        self._groups: dict[int, SnapshotGroup] = {}  # by size
 
-    def frames(self, snapshots: Sequence[Snapshot], detail: Detail) -> dict[Snapshot, Frame]:
-        groups = list(self._grouped(snapshots, sampled=detail.sampled))
-        measured = [self._loaded(own).measure(detail) for own in groups]
-        tensors = [(own.tensors, [stack.tensors for stack in own.stacks]) for own in measured]
-        found: dict[Snapshot, Measurements] = {}
-        for group, own, (named, stacks) in zip(groups, measured, read_nested(tensors), strict=True):
-            parts = zip(
-                [snapshot.step for snapshot in group],
-                self._layers(len(group), own, named, stacks),
-                self._weights(group, named, own.rows),
-                self._overall(group, named),
-                pictures.draw(self.spec, *named["grid"]) if "grid" in named else [{}] * len(group),
-                strict=True,
-            )
-            found |= {
-                snapshot: Measurements(*part) for snapshot, part in zip(group, parts, strict=True)
-            }
+    def frames(self, snapshots: Sequence[Snapshot], detail: FrameDetail) -> dict[Snapshot, Frame]:
+        batches = list(self._split_into_batches(snapshots, sampled=detail.sampled))
+        on_device = [self._load(batch).measure(detail) for batch in batches]
+        on_host = read_nested([list(measurement.values) for measurement in on_device])
+
+        measurements: dict[Snapshot, Measurements] = {}
+        for batch, measurement, arrays in zip(batches, on_device, on_host, strict=True):
+            measurements |= self._interpret(batch, measurement, GroupValues(*arrays))
         if detail.last:
-            self._confirm_stuck(groups, found)
-        return dict(zip(found, make_frames(list(found.values())), strict=True))
+            self._recount_flat_units(batches, measurements)
+        frames = make_frames(list(measurements.values()))
+        return dict(zip(measurements, frames, strict=True))
 
-    def state_dicts(self, snapshots: Sequence[Snapshot]) -> dict[Snapshot, dict[str, np.ndarray]]:
-        """The weights for `modules.plain_network`."""
-        groups = list(self._grouped(snapshots, sampled=False))
-        states = read_nested([self._loaded(own).state() for own in groups], widen=False)
-        normed = range(len(self.spec.widths) * (self.spec.norm == "batch"))
-        return {
-            snapshot: {name: values[place] for name, values in state.items()}
-            | {f"{layer}.1.num_batches_tracked": np.array(snapshot.step) for layer in normed}
-            for group, state in zip(groups, states, strict=True)
-            for place, snapshot in enumerate(group)
-        }
+    def state_dicts(self, snapshots: Sequence[Snapshot]) -> dict[Snapshot, StateDict]:
+        """Return each snapshot's weights, as `modules.plain_network` loads them."""
+        batches = list(self._split_into_batches(snapshots, sampled=False))
+        on_host = read_nested([self._load(batch).state_dict() for batch in batches], widen=False)
+        state_dicts = {}
+        for batch, arrays in zip(batches, on_host, strict=True):
+            for snapshot, state in zip(batch, _split_by_member(arrays), strict=True):
+                if self._spec.norm == "batch":
+                    for layer in range(len(self._spec.widths)):
+                        state[f"{layer}.1.num_batches_tracked"] = np.array(snapshot.step)
+                state_dicts[snapshot] = state
+        return state_dicts
 
-    def _grouped(self, snapshots: Sequence[Snapshot], *, sampled: bool) -> Iterator[list[Snapshot]]:
-        """Sizes are powers of two, so that a few sets of buffers serve any number of snapshots."""
-        alike = defaultdict(list)
+    def _split_into_batches(
+        self, snapshots: Sequence[Snapshot], *, sampled: bool
+    ) -> Iterator[list[Snapshot]]:
+        """Yield the snapshots in batches that one `SnapshotGroup` can load.
+
+        Each batch's size is a power of two, so that a few groups serve any number of snapshots.
+        """
+        compatible = defaultdict(list)
         for snapshot in snapshots:
-            own, split = snapshot.experiment, snapshot.split
-            alike[own.activations, own.leak, len(split.x_train), len(split.x_val)].append(snapshot)
-        for left in alike.values():
-            while left:
-                size = min(
-                    1 << len(left).bit_length() - 1, self.spec.measured_together(sampled=sampled)
-                )
-                yield left[:size]
-                del left[:size]
+            experiment, split = snapshot.experiment, snapshot.split
+            key = (experiment.activations, experiment.leak, len(split.x_train), len(split.x_val))
+            compatible[key].append(snapshot)
+        max_size = self._spec.max_group_size(sampled=sampled)
+        for remaining in compatible.values():
+            while remaining:
+                size = min(round_down_to_power_of_two(len(remaining)), max_size)
+                yield remaining[:size]
+                del remaining[:size]
 
-    def _loaded(self, group: list[Snapshot]) -> Group:
-        if (size := len(group)) not in self._groups:
-            self._groups[size] = Group(self.spec, group[0].params, size)
-        self._groups[size].load(group)
+    def _load(self, batch: list[Snapshot]) -> SnapshotGroup:
+        size = len(batch)
+        if size not in self._groups:
+            self._groups[size] = SnapshotGroup(self._spec, batch[0].params, size)
+        self._groups[size].load(batch)
         return self._groups[size]
 
-    def _layers(
-        self, size: int, measured: Measured, named: Arrays, stacks: list[list[np.ndarray]]
-    ) -> list[list[LayerStats]]:
-        """By member and layer."""
-        read = zip(measured.stacks, stacks, strict=True)
-        stats = [own for stack, arrays in read for own in stack.stats(arrays)]
-        for layer, below in enumerate(named["below"]):
-            each, rows = stats[layer * size : (layer + 1) * size], self.spec.eval_rows
-            for own, counts in zip(each, count_regions(each[0].curve, below, rows), strict=True):
-                own.recount(counts, rows)
-        for own, gram in zip(stats, named["grams"], strict=False):
-            own.rank = rank_of(gram)
-        return [stats[place::size] for place in range(size)]
-
-    def _weights(
-        self, group: list[Snapshot], named: Arrays, rows: int
-    ) -> list[dict[str, np.ndarray]]:
-        """For each member by layer, the output layer last."""
-        norms, (_, rate, _) = named["norms"][0].transpose(1, 2, 0), named["scalars"]
-        sizes, gradients, steps, at_pre = np.where(np.isfinite(norms), norms, np.nan)
-        rms = at_pre * np.sqrt([rows / units for _, units in self.spec.fans])  # of a row's own loss
-        moved = np.where([own.step for own in group], rate, np.nan)[:, None] * steps
-        ratios = moved / np.where(sizes > 0, sizes, np.nan)
-        found = {"pre_grad_rms": rms, "unit_grad_rms": rms, "grad_norm": gradients}
-        return _by_member(found | {"weight_norm": sizes, "update_ratio": ratios})
-
-    def _overall(self, group: list[Snapshot], named: Arrays) -> list[dict[str, float]]:
-        spec, splits = self.spec, [own.split for own in group]
-        lr, _, peak = named["scalars"]
-        (prediction,), val = named["prediction"], np.concatenate(named["val"], axis=2)
-        y = np.array([split.y_train[: spec.eval_rows].T for split in splits])
-        y_val = np.array([split.y_val[: val.shape[2]].T for split in splits])
-        found = {
-            "loss": task.losses(prediction, y, spec.loss),
-            "score": task.scores(prediction, y),
-            "val_loss": task.losses(val, y_val, spec.loss),
-            "val_score": task.scores(val, y_val),
-            **task.output_ranges(prediction),
-            "output_peak": peak,
+    def _interpret(
+        self, batch: list[Snapshot], measurement: GroupMeasurement, values: GroupValues[np.ndarray]
+    ) -> dict[Snapshot, Measurements]:
+        """Sort a group's arrays into what `make_frames` needs of each snapshot."""
+        layer_stats = self._layer_stats(len(batch), measurement, values)
+        weight_metrics = self._weight_metrics(batch, values, measurement.examples)
+        overall_metrics = self._overall_metrics(batch, values)
+        pictures = self._pictures(len(batch), values)
+        return {
+            snapshot: Measurements(
+                step=snapshot.step,
+                layers=layer_stats[member],
+                weights=weight_metrics[member],
+                overall=overall_metrics[member],
+                pictures=pictures[member],
+            )
+            for member, snapshot in enumerate(batch)
         }
-        overall = _by_member(found)
-        for own, snapshot, rate in zip(overall, group, lr, strict=True):
-            experiment = snapshot.experiment
-            own |= {"val_rows": val.shape[2], "output_squashed": spec.output != "linear"}
-            own |= {"dropout": experiment.dropout, "weight_decay": experiment.weight_decay}
-            own["lr"] = float(f"{rate:.7g}")  # 0.1, not 0.10000000149
-            own |= baselines(snapshot.split, spec)
-        return overall
 
-    def _confirm_stuck(
-        self, groups: list[list[Snapshot]], found: dict[Snapshot, Measurements]
+    def _layer_stats(
+        self, members: int, measurement: GroupMeasurement, values: GroupValues[np.ndarray]
+    ) -> list[list[LayerStats]]:
+        """Return the statistics of the activations, indexed as [member][layer]."""
+        all_stats: list[LayerStats] = []  # by layer, and then by member
+        for reduction, arrays in zip(measurement.reductions, values.reductions, strict=True):
+            all_stats += reduction.stats(arrays)
+
+        # In a sampled frame, the counts on all the fixed examples replace those on the sample.
+        examples = self._spec.fixed_examples
+        for layer, counts_below in enumerate(values.counts_below):
+            layer_stats = all_stats[layer * members : (layer + 1) * members]
+            layer_counts = count_regions(layer_stats[0].curve, counts_below, examples)
+            for stats, counts in zip(layer_stats, layer_counts, strict=True):
+                stats.recount(counts, examples)
+
+        if values.grams:
+            for stats, gram in zip(all_stats, values.grams, strict=True):
+                stats.rank = rank_of(gram)
+        return [all_stats[member::members] for member in range(members)]
+
+    def _weight_metrics(
+        self, batch: list[Snapshot], values: GroupValues[np.ndarray], examples: int
+    ) -> list[dict[str, np.ndarray]]:
+        """Return each member's metrics of weights and gradients, by layer with the output last."""
+        norms = values.norms.transpose(1, 2, 0)  # (4, members, layers)
+        norms = np.where(np.isfinite(norms), norms, np.nan)
+        weight_norm, grad_norm, direction_norm, pre_grad_norm = norms
+
+        # The pass gave gradients of the mean loss, and the metric is of one example's own loss:
+        # rms = examples · norm / √(examples · units).
+        to_rms = np.sqrt([examples / units for _, units in self._spec.layer_sizes])
+        pre_grad_rms = pre_grad_norm * to_rms
+
+        has_updated = [snapshot.step > 0 for snapshot in batch]
+        update_norm = np.where(has_updated, values.applied_lr, np.nan)[:, None] * direction_norm
+        return _split_by_member(
+            {
+                "pre_grad_rms": pre_grad_rms,
+                "unit_grad_rms": pre_grad_rms,  # the two differ only where units have positions
+                "grad_norm": grad_norm,
+                "weight_norm": weight_norm,
+                "update_ratio": update_norm / np.where(weight_norm > 0, weight_norm, np.nan),
+            }
+        )
+
+    def _overall_metrics(
+        self, batch: list[Snapshot], values: GroupValues[np.ndarray]
+    ) -> list[dict[str, float]]:
+        """Return each member's metrics of the whole network, such as its loss."""
+        spec = self._spec
+        val_prediction = np.concatenate(values.val_predictions, axis=2)
+        val_examples = val_prediction.shape[2]
+        y = np.array([snapshot.split.y_train[: spec.fixed_examples].T for snapshot in batch])
+        y_val = np.array([snapshot.split.y_val[:val_examples].T for snapshot in batch])
+        by_member = _split_by_member(
+            {
+                "loss": task.losses(values.prediction, y, spec.loss),
+                "score": task.scores(values.prediction, y),
+                "val_loss": task.losses(val_prediction, y_val, spec.loss),
+                "val_score": task.scores(val_prediction, y_val),
+                **task.output_ranges(values.prediction),
+                "output_peak": values.peak_logit,
+            }
+        )
+        for metrics, snapshot, lr in zip(by_member, batch, values.lr, strict=True):
+            metrics["val_rows"] = val_examples
+            metrics["output_squashed"] = spec.output_activation != "linear"
+            metrics["dropout"] = snapshot.experiment.dropout
+            metrics["weight_decay"] = snapshot.experiment.weight_decay
+            metrics["lr"] = float(f"{lr:.7g}")  # 0.1, and not float32's 0.10000000149
+            metrics.update(baselines_of(snapshot.split, spec.loss))
+        return by_member
+
+    def _pictures(
+        self, members: int, values: GroupValues[np.ndarray]
+    ) -> list[dict[str, np.ndarray]]:
+        if not values.grid_prediction:
+            return [{} for _ in range(members)]
+        responses = values.grid_responses[0] if values.grid_responses else None
+        return _split_by_member(make_pictures(self._spec, values.grid_prediction[0], responses))
+
+    def _recount_flat_units(
+        self, batches: list[list[Snapshot]], measurements: dict[Snapshot, Measurements]
     ) -> None:
-        """A unit that is flat on the fixed rows may fire on another: count those on every row."""
-        doubtful = [
-            group
-            for group in groups
-            if len(group[0].split.x_train) > EVAL_ROWS
-            and any(_suspects(layer).any() for member in group for layer in found[member].layers)
-        ]
-        counted = read_nested([self._loaded(group).count_other_rows() for group in doubtful])
-        for group, layers in zip(doubtful, counted, strict=True):
-            rows = len(group[0].split.x_train)
-            for layer, below in enumerate(layers):
-                each = [found[member].layers[layer] for member in group]
-                rest = count_regions(each[0].curve, below, rows - EVAL_ROWS)
-                for own, counts in zip(each, rest, strict=True):
-                    flags = _suspects(own)
-                    own.counts[:, flags] = (own.counts + counts)[:, flags] / rows * own.rows
+        """Recount, on all the training data, the units that are flat on every fixed example.
+
+        Such a unit may still fire on another example, and then it is not dead.
+        """
+        doubtful = [batch for batch in batches if _needs_recount(batch, measurements)]
+        on_host = read_nested([self._load(batch).count_remaining_examples() for batch in doubtful])
+        for batch, counts_by_layer in zip(doubtful, on_host, strict=True):
+            all_examples = len(batch[0].split.x_train)
+            for layer, counts_below in enumerate(counts_by_layer):
+                layer_stats = [measurements[snapshot].layers[layer] for snapshot in batch]
+                _add_remaining_counts(layer_stats, counts_below, all_examples)
 
 
-def _suspects(layer: LayerStats) -> np.ndarray:
-    return (layer.counts[:2] == layer.rows).any(axis=0)
+def _is_always_flat(stats: LayerStats) -> np.ndarray:
+    """Flag the units that were zero on every example, or flat on every example."""
+    zero_count, flat_count = stats.counts[:2]
+    return (zero_count == stats.rows) | (flat_count == stats.rows)
 
 
-def _by_member(found: dict[str, np.ndarray]) -> list[dict]:
-    return [dict(zip(found, own, strict=True)) for own in zip(*found.values(), strict=True)]
+def _needs_recount(batch: list[Snapshot], measurements: dict[Snapshot, Measurements]) -> bool:
+    if len(batch[0].split.x_train) <= EVAL_ROWS:
+        return False
+    all_stats = [stats for snapshot in batch for stats in measurements[snapshot].layers]
+    return any(_is_always_flat(stats).any() for stats in all_stats)
 
 
-def baselines(split: Split, spec: PopulationSpec) -> dict[str, float]:
-    """With the data's scale. They are worked out once for each split and loss."""
-    known = _baselines.setdefault(split, {})
-    if spec.loss not in known:
-        x, y = (torch.from_numpy(own[:EVAL_ROWS]) for own in (split.x_train, split.y_train))
-        x_val, y_val = torch.from_numpy(split.x_val), torch.from_numpy(split.y_val)
-        loss = LossSpec(spec.loss, split.outputs, len(split.classes))
-        found = task.input_scale(x) | task.target_scale(y, split.outputs)
-        found |= constant_guess(loss, y)
-        found["val_constant_score"] = constant_guess(loss, y_val)["constant_score"]
-        x, x_val = (reduced(rows, FITTED_INPUTS) for rows in (x, x_val[:EVAL_ROWS]))
-        known[spec.loss] = found | simple_fits(loss, x, y, (x_val, y_val[:EVAL_ROWS]))
-    return known[spec.loss]
+def _add_remaining_counts(
+    layer_stats: list[LayerStats], counts_below: np.ndarray, all_examples: int
+) -> None:
+    """Give each member's always-flat units in one layer their share of all the training data."""
+    remaining_counts = count_regions(layer_stats[0].curve, counts_below, all_examples - EVAL_ROWS)
+    for stats, counts in zip(layer_stats, remaining_counts, strict=True):
+        units = _is_always_flat(stats)
+        shares = (stats.counts + counts)[:, units] / all_examples
+        stats.counts[:, units] = shares * stats.rows  # on the scale of the other units' counts
+
+
+def _split_by_member(arrays: dict[str, np.ndarray]) -> list[dict]:
+    """Turn a dict of arrays whose first axis is the members into one dict for each member."""
+    rows = zip(*arrays.values(), strict=True)
+    return [dict(zip(arrays, row, strict=True)) for row in rows]

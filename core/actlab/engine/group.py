@@ -1,224 +1,288 @@
-"""Measures several snapshots in one batch, on a copy of their weights, and waits for nothing."""
+"""Measures several snapshots in one batch, on a copy of their weights.
+
+Every result stays on the device, so nothing here waits for a GPU. The `evaluator` reads them.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, groupby
+from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from actlab.data import Split
 from actlab.engine import pictures
-from actlab.engine.kernels import Call, run
-from actlab.engine.modules import curve_of
-from actlab.engine.network import Hidden, Network
-from actlab.engine.population import Snapshot, as_targets
-from actlab.engine.spec import EVAL_ROWS, EVAL_SAMPLE, PopulationSpec
-from actlab.engine.weights import kinds_of
+from actlab.engine.activations import ActivationTable, activation_table
+from actlab.engine.backward import bind_backward
+from actlab.engine.kernels import BoundCall, run_calls
+from actlab.engine.network import HiddenBuffers, Network
+from actlab.engine.passes import EvaluationPasses
+from actlab.engine.population import Snapshot
+from actlab.engine.spec import EVAL_ROWS, SAMPLE_EXAMPLES, PopulationSpec
 from actlab.measure.reduce import Reduction, count_below, gram_of, reduce_layers
 from actlab.recording import Curve
 
-LARGE_MATRIX = 1 << 14  # entries
-STACK_VALUES = 1 << 20  # layers are measured together as far as they stay in the cache
+# Layers are measured together up to so many values, which stay in the cache.
+MAX_STACK_VALUES = 1 << 20
+# From so many entries, a CPU takes a matrix's norm in float32, which is several times faster.
+LARGE_MATRIX_ENTRIES = 1 << 14
+# A float32 norm is trusted from 1e-12 to 1e12. Further out, its squares may vanish or overflow.
+FLOAT32_NORM_DECADES = 12
+
+ArrayT = TypeVar("ArrayT")
 
 
 @dataclass(frozen=True)
-class Detail:
-    """The dearer parts of a frame, which not every frame needs."""
+class FrameDetail:
+    """Says which of the more expensive parts a frame has."""
 
-    last: bool = False  # rows beyond the fixed ones count too
-    sampled: bool = True
-    pictures: bool = False  # histograms and the fit
-    rank: bool = False
-    responses: bool = False
-    weights: bool = False  # kept beside the frame
+    last: bool = False  # use all the validation data, and check dead units on all the training data
+    sampled: bool = True  # take means, deviations and gradients on SAMPLE_EXAMPLES only
+    pictures: bool = False  # histograms, and the network's output on the grid
+    responses: bool = False  # with `pictures`: each unit's output on the grid
+    rank: bool = False  # each layer's effective rank
+    weights: bool = False  # a copy of the weights, to keep beside the frame
+
+
+class GroupValues(NamedTuple, Generic[ArrayT]):
+    """What was measured of a group: tensors on the device, and NumPy arrays once they are read.
+
+    A list is empty if the frame's detail did not ask for it.
+    """
+
+    reductions: list[list[ArrayT]]  # the `tensors` of each Reduction
+    counts_below: list[ArrayT]  # by layer, on all the fixed examples, if the rest was sampled
+    grams: list[ArrayT]  # by layer and then by member
+    prediction: ArrayT  # (members, outputs, fixed examples)
+    val_predictions: list[ArrayT]  # by chunk: (members, outputs, examples)
+    grid_prediction: list[ArrayT]  # at most one: (members, outputs, points)
+    grid_responses: list[ArrayT]  # at most one, from `pictures.unit_responses`
+    lr: ArrayT  # (members,)
+    applied_lr: ArrayT  # (members,)
+    peak_logit: ArrayT  # (members,)
+    # (layers, 4, members): the norms of the weight matrix, of its gradient, of its last direction,
+    # and of the gradient at the pre-activations. The output layer is the last.
+    norms: ArrayT
 
 
 @dataclass(eq=False)
-class Measured:
-    """A group's results, still on the device. A stack's first axis is by layer, then by member."""
+class GroupMeasurement:
+    """A group's results, with what is needed to interpret them once they are read."""
 
-    rows: int  # that the reductions and gradients rest on
-    stacks: list[Reduction]
-    tensors: dict[str, list[Tensor]]
+    examples: int  # that the reductions and the gradients were taken on
+    reductions: list[Reduction]  # together they run by layer, and then by member
+    values: GroupValues[Tensor]
 
 
-class Group:
-    """Buffers for `size` snapshots that have the same activations and as many rows of data."""
+class SnapshotGroup:
+    """Has the buffers to measure a fixed number of snapshots, which `load` copies in.
+
+    The snapshots of one load must have the same activations and the same amount of data. They may
+    be of different members, or of one member at different steps. Either way, they are the
+    "members" of the tensors here.
+    """
 
     def __init__(self, spec: PopulationSpec, like: Tensor, size: int) -> None:
-        self.spec = spec
-        self._flat = like.new_zeros(3, size, spec.size)  # weights, gradients, last step
-        self._norms = like.new_zeros(len(spec.fans), 4, size, dtype=torch.float64)
-        self._networks: dict[tuple[str, int], Network] = {}  # by what they hold, and their rows
-        self._holding: dict[Network, tuple] = {}  # the data in each, which is seldom another
-        self._programs: dict[tuple, list[list[Call]]] = {}
+        self._spec = spec
+        # These three lie in one block, so that one call takes the norms of all of them.
+        self._block = like.new_zeros(3, size, spec.size)
+        self._params, self._grads, self._direction = self._block
+        self._norms = like.new_zeros(len(spec.layer_sizes), 4, size, dtype=torch.float64)
+        self._passes = EvaluationPasses(spec, self._params)
+        self._backward_calls: dict[tuple[Network, ActivationTable], list[BoundCall]] = {}
+        self._snapshots: Sequence[Snapshot] = ()
 
-    def load(self, members: Sequence[Snapshot]) -> None:
-        self._members, self._splits = members, [own.split for own in members]
-        torch.stack([own.params for own in members], out=self._flat[0])
-        self._kinds = tuple(own * len(members) for own in kinds_of([members[0].experiment]))
+    def load(self, snapshots: Sequence[Snapshot]) -> None:
+        """Make these the snapshots that the other methods work on."""
+        self._snapshots = snapshots
+        torch.stack([snapshot.params for snapshot in snapshots], out=self._params)
+        of_first = activation_table([snapshots[0].experiment])
+        activations = tuple(layer * len(snapshots) for layer in of_first)
+        self._passes.select([snapshot.split for snapshot in snapshots], activations)
 
-    def measure(self, detail: Detail) -> Measured:
-        """Every fixed row goes forward, since only all of them show that a unit is dead. That
-        gives the loss and the counts. All else is taken on the sample."""
-        sampled = detail.sampled and self.spec.samples
-        network = whole = self._first(EVAL_SAMPLE if sampled else self.spec.eval_rows)
-        forward, stacks = self._forward(network), []
-        for layers, pre, out, curve in self._stacks(network):
-            run(chain(*forward[layers]))
-            stacks.append(reduce_layers(pre, out, curve, histograms=detail.pictures))
-        run(forward[-1])
-        tensors: dict[str, list[Tensor]] = {"below": [], "grams": []}
-        if sampled:
-            whole, _ = next(self._chunks("x_train", slice(EVAL_ROWS)))
-            for hidden, curve in self._layers(whole):
-                tensors["grams"] += map(gram_of, hidden.out) if detail.rank else ()
-                tensors["below"].append(_count(hidden, curve, whole.rows))
-        elif detail.rank:
-            tensors["grams"] = [gram_of(own) for hidden in whole.hidden for own in hidden.out]
-        tensors["prediction"] = [whole.prediction.clone()]
-        lr, rate, peak = torch.stack([own.scalars for own in self._members], dim=1)
-        tensors["scalars"] = [lr, rate, torch.maximum(peak, whole.logits.abs().amax((1, 2)))]
+    def measure(self, detail: FrameDetail) -> GroupMeasurement:
+        """Run the passes of one frame.
 
-        tensors["val"] = []
-        for other, rows in self._chunks("x_val", slice(None if detail.last else EVAL_ROWS)):
-            run(chain(*self._forward(other)))
-            tensors["val"].append(other.prediction[..., :rows].clone())
-        if detail.pictures and self.spec.inputs <= 2:
-            grid, _ = next(self._chunks("grid"))
-            run(chain(*self._forward(grid)))
-            tensors["grid"] = pictures.reduce(grid, responses=detail.responses)
+        All the fixed examples always go forward, since only all of them can show that a unit is
+        dead. They give the loss and the counts. Everything else may be taken on a sample.
+        """
+        is_sampled = detail.sampled and self._spec.can_sample
+        examples = SAMPLE_EXAMPLES if is_sampled else self._spec.fixed_examples
+        network = self._passes.training_network(examples)
+        reductions = self._forward_and_reduce(network, histograms=detail.pictures)
 
-        torch.stack([own.direction for own in self._members], out=self._flat[2])
-        run(chain(*reversed(self._backward(network))))
-        tensors["norms"] = [self._norms.clone()]
-        return Measured(network.rows, stacks, tensors)
+        counts_below: list[Tensor] = []
+        grams: list[Tensor] = []
+        if is_sampled:
+            fixed_network = self._passes.first_chunk("train")
+            for hidden, curve in self._forward_by_layer(fixed_network):
+                if detail.rank:
+                    grams += _grams(hidden)
+                counts_below.append(_count_below(hidden, curve, fixed_network.examples))
+        else:
+            fixed_network = network
+            if detail.rank:
+                for hidden in network.hidden:
+                    grams += _grams(hidden)
 
-    def count_other_rows(self) -> list[Tensor]:
-        """`count_below` of each layer, on the training rows after the fixed ones."""
-        self._batch_statistics()
-        each = [
-            [_count(*layer, rows) for layer in self._layers(network)]
-            for network, rows in self._chunks("x_train", slice(EVAL_ROWS, None))
-        ]
-        return [torch.stack(layer).sum(0, dtype=torch.int64) for layer in zip(*each, strict=True)]
+        scalars = torch.stack([snapshot.scalars for snapshot in self._snapshots], dim=1)
+        lr, applied_lr, training_peak = scalars
+        val_predictions = self._predict_validation(stop=None if detail.last else EVAL_ROWS)
+        grid_prediction, grid_responses = self._draw_grid(detail)
+        values = GroupValues(
+            reductions=[reduction.tensors for reduction in reductions],
+            counts_below=counts_below,
+            grams=grams,
+            prediction=fixed_network.prediction.clone(),
+            val_predictions=val_predictions,
+            grid_prediction=grid_prediction,
+            grid_responses=grid_responses,
+            lr=lr,
+            applied_lr=applied_lr,
+            peak_logit=torch.maximum(training_peak, fixed_network.logits.abs().amax((1, 2))),
+            norms=self._backward_and_take_norms(network),
+        )
+        return GroupMeasurement(examples=examples, reductions=reductions, values=values)
 
-    def state(self) -> dict[str, Tensor]:
-        """For `modules.plain_network`, by member. Batch norm gets the fixed rows' statistics."""
-        self._batch_statistics()
-        *layers, output = self.spec.views(self._flat[0])
-        named = {f"{len(layers)}.weight": output["weight"]}
-        named[f"{len(layers)}.bias"] = output["bias"][:, 0]
-        for index, own in enumerate(layers):
-            named[f"{index}.0.weight"] = own["weight"]
-            rows = {"0.bias": own["bias"], "1.weight": own.get("gain"), "1.bias": own.get("shift")}
-            if self.spec.norm == "batch":
-                hidden = self._first(self.spec.eval_rows).hidden[index]
-                rows |= {"1.running_mean": hidden.mean, "1.running_var": hidden.variance}
-            named |= {f"{index}.{name}": row[:, 0] for name, row in rows.items() if row is not None}
-        return {name: values.clone() for name, values in named.items()}
+    def count_remaining_examples(self) -> list[Tensor]:
+        """Return each layer's `count_below` on the training examples after the fixed ones."""
+        self._passes.update_batch_statistics()
+        counts_by_layer: list[list[Tensor]] = [[] for _ in self._spec.widths]
+        for network, examples in self._passes.chunks("train", start=EVAL_ROWS):
+            for layer, (hidden, curve) in enumerate(self._forward_by_layer(network)):
+                counts_by_layer[layer].append(_count_below(hidden, curve, examples))
+        return [torch.stack(counts).sum(0, dtype=torch.int64) for counts in counts_by_layer]
 
-    def _batch_statistics(self) -> None:
-        if self.spec.norm == "batch":
-            run(chain(*self._forward(self._first(self.spec.eval_rows))))
+    def state_dict(self) -> dict[str, Tensor]:
+        """Return the weights under their names in `modules.plain_network`, members first.
 
-    def _forward(self, network: Network) -> list[list[Call]]:
-        if (key := (network, "forward", self._kinds)) not in self._programs:
-            self._programs[key] = network.forward(self._kinds)
-        return self._programs[key]
+        Batch norm's running statistics are those of the fixed examples.
+        """
+        statistics = self._passes.update_batch_statistics()
+        *hidden_layers, output_layer = self._spec.views(self._params)
+        depth = len(hidden_layers)
+        state = {
+            f"{depth}.weight": output_layer["weight"],
+            f"{depth}.bias": output_layer["bias"][:, 0],
+        }
+        for layer, views in enumerate(hidden_layers):
+            state[f"{layer}.0.weight"] = views["weight"]
+            state[f"{layer}.0.bias"] = views["bias"][:, 0]
+            if self._spec.norm != "none":
+                state[f"{layer}.1.weight"] = views["gain"][:, 0]
+                state[f"{layer}.1.bias"] = views["shift"][:, 0]
+            if statistics is not None:
+                state[f"{layer}.1.running_mean"] = statistics.hidden[layer].mean[:, 0]
+                state[f"{layer}.1.running_var"] = statistics.hidden[layer].variance[:, 0]
+        return {name: values.clone() for name, values in state.items()}
 
-    def _backward(self, network: Network) -> list[list[Call]]:
-        """Each layer ends with its norms: of `_flat`'s three, and of the gradient at its
-        pre-activations."""
-        if (key := (network, "backward", self._kinds)) not in self._programs:
-            program = self._programs[key] = network.backward(self._kinds, self._flat[1])
-            at_pre = [*(hidden.d_pre for hidden in network.hidden), network.d_logits]
-            views = self.spec.views(self._flat.flatten(0, 1))
-            for calls, own, d_pre, out in zip(program, views, at_pre, self._norms, strict=True):
-                calls.append(partial(_norms, own["weight"], out[:3].view(-1)))
-                calls.append(partial(_norms, d_pre, out[3]))
-        return self._programs[key]
+    def _curves(self) -> list[Curve]:
+        """Return each hidden layer's curve, which all the members share."""
+        return [members[0].curve for members in self._passes.activations]
 
-    def _stacks(self, network: Network) -> Iterator[tuple[slice, Tensor, Tensor, Curve]]:
-        """Runs of layers with one width and activation: which, their stacks, and their curve."""
-        first = 0
-        for pre, out in network.stacks:
-            most = max(1, STACK_VALUES // pre[0].numel())
-            start = 0
-            for (kind, *_), alike in groupby(self._kinds[first : first + len(pre)]):
-                end = start + len(list(alike))
-                for low in range(start, end, most):
-                    high = min(low + most, end)
-                    x, y = (own[low:high].flatten(0, 1)[..., None] for own in (pre, out))
-                    yield slice(first + low, first + high), x, y, curve_of(*kind)
-                start = end
-            first += len(pre)
+    def _forward_and_reduce(self, network: Network, *, histograms: bool) -> list[Reduction]:
+        """Go forward, and reduce each few layers to statistics while they are in the cache."""
+        calls = self._passes.forward_calls(network)
+        curves = self._curves()
+        reductions = []
+        for layers, pre, out in self._layers_measured_together(network):
+            run_calls(chain(*calls[layers]))
+            # From (layers, members, examples, units) to (layers × members, examples, units, 1).
+            pre = pre.flatten(0, 1)[..., None]
+            out = out.flatten(0, 1)[..., None]
+            reductions.append(reduce_layers(pre, out, curves[layers.start], histograms=histograms))
+        run_calls(calls[-1])
+        return reductions
 
-    def _layers(self, network: Network) -> Iterator[tuple[Hidden, Curve]]:
-        """Goes forward, and yields each hidden layer while its results last."""
-        *forward, output = self._forward(network)
-        for calls, hidden, (kind, *_) in zip(forward, network.hidden, self._kinds, strict=True):
-            run(calls)
-            yield hidden, curve_of(*kind)
-        run(output)
+    def _layers_measured_together(self, network: Network) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        """Yield neighbouring layers of one width and activation, with their `pre` and `out`."""
+        first_layer = 0
+        for stack in network.stacks:
+            activations = self._passes.activations[first_layer : first_layer + len(stack.pre)]
+            max_layers = max(1, MAX_STACK_VALUES // stack.pre[0].numel())
+            for start, stop in _equal_runs(activations, max_layers):
+                layers = slice(first_layer + start, first_layer + stop)
+                yield layers, stack.pre[start:stop], stack.out[start:stop]
+            first_layer += len(stack.pre)
 
-    def _first(self, rows: int) -> Network:
-        """A network that holds the first training rows, with their targets."""
-        if (key := ("first", rows)) not in self._networks:
-            self._networks[key] = Network(self.spec, self._flat[0], rows)
-        if self._fill(network := self._networks[key], "x_train", slice(rows)):
-            y = _stacked([own.y_train for own in self._splits], slice(rows))
-            network.y.copy_(as_targets(y.view(len(y), rows, 1), self.spec))
-        return network
+    def _forward_by_layer(self, network: Network) -> Iterator[tuple[HiddenBuffers, Curve]]:
+        """Go forward, and yield each hidden layer before the next can overwrite its results."""
+        *hidden_calls, output_calls = self._passes.forward_calls(network)
+        for calls, hidden, curve in zip(hidden_calls, network.hidden, self._curves(), strict=True):
+            run_calls(calls)
+            yield hidden, curve
+        run_calls(output_calls)
 
-    def _chunks(self, name: str, part: slice = slice(None)) -> Iterator[tuple[Network, int]]:
-        """A network that holds each chunk of these rows in turn, and how many of them are real."""
-        wanted = range(len(_rows(self._splits[0], name)))[part]
-        if (key := (name, rows := min(len(wanted), EVAL_ROWS))) not in self._networks:
-            fixed = self._first(self.spec.eval_rows) if self.spec.norm == "batch" else None
-            self._networks[key] = Network(
-                self.spec, self._flat[0], rows, statistics=fixed, transient=name != "grid"
-            )
-        for start in wanted[::rows]:
-            self._fill(self._networks[key], name, slice(start, start + rows))
-            yield self._networks[key], min(rows, wanted.stop - start)
+    def _predict_validation(self, *, stop: int | None) -> list[Tensor]:
+        predictions = []
+        for network, examples in self._passes.chunks("val", stop=stop):
+            self._passes.run_forward(network)
+            predictions.append(network.prediction[..., :examples].clone())
+        return predictions
 
-    def _fill(self, network: Network, name: str, rows: slice) -> bool:
-        """Whether it did not hold them yet."""
-        if self._holding.get(network) == (wanted := (self._splits, rows)):
-            return False
-        self._holding[network] = wanted
-        x = _stacked([_rows(own, name) for own in self._splits], rows)
-        network.x[:, : x.shape[1]].copy_(x)
-        return True
+    def _draw_grid(self, detail: FrameDetail) -> tuple[list[Tensor], list[Tensor]]:
+        """Return `grid_prediction` and `grid_responses`."""
+        if not detail.pictures or self._spec.inputs > pictures.MAX_INPUTS:
+            return [], []
+        network = self._passes.first_chunk("grid")
+        self._passes.run_forward(network)
+        responses = []
+        if detail.responses and self._spec.inputs == 2:
+            responses.append(pictures.unit_responses(network))
+        return [network.prediction.clone()], responses
+
+    def _backward_and_take_norms(self, network: Network) -> Tensor:
+        torch.stack([snapshot.direction for snapshot in self._snapshots], out=self._direction)
+        key = (network, self._passes.activations)
+        if key not in self._backward_calls:
+            self._backward_calls[key] = self._bind_backward_with_norms(network)
+        run_calls(self._backward_calls[key])
+        return self._norms.clone()
+
+    def _bind_backward_with_norms(self, network: Network) -> list[BoundCall]:
+        """Take each layer's norms right after its gradients, before `grad_pre` is overwritten."""
+        calls_by_layer = bind_backward(network, self._passes.activations, self._grads)
+        grad_pres = [*(hidden.grad_pre for hidden in network.hidden), network.grad_logits]
+        block_views = self._spec.views(self._block.flatten(0, 1))
+        for layer, calls in enumerate(calls_by_layer):
+            norms = self._norms[layer]  # (4, members)
+            calls.append(partial(_matrix_norms, block_views[layer]["weight"], norms[:3].view(-1)))
+            calls.append(partial(_matrix_norms, grad_pres[layer], norms[3]))
+        return list(chain(*reversed(calls_by_layer)))
 
 
-def _norms(matrices: Tensor, out: Tensor) -> None:
-    """In float64, squares neither vanish nor overflow. But a CPU is several times faster without
-    it, so a large matrix gets it only if its norm is extreme."""
-    exact = partial(vector_norm, matrices, dim=(1, 2), dtype=torch.float64)
-    if not matrices.is_cpu or matrices.shape[1:].numel() < LARGE_MATRIX:
-        exact(out=out)
+def _equal_runs(items: Sequence[object], max_length: int) -> Iterator[tuple[int, int]]:
+    """Yield the start and stop of each run of equal items, cutting runs that are too long."""
+    run_start = 0
+    for _, run in groupby(items):
+        run_stop = run_start + len(list(run))
+        for start in range(run_start, run_stop, max_length):
+            yield start, min(start + max_length, run_stop)
+        run_start = run_stop
+
+
+def _matrix_norms(matrices: Tensor, out: Tensor) -> None:
+    """Write each matrix's Frobenius norm into the float64 `out`, even if it is tiny or huge."""
+    exact_norms = partial(vector_norm, matrices, dim=(1, 2), dtype=torch.float64)
+    if not matrices.is_cpu or matrices.shape[1:].numel() < LARGE_MATRIX_ENTRIES:
+        exact_norms(out=out)
         return
-    vector_norm(vector_norm(matrices, dim=2), dim=1, dtype=torch.float64, out=out)
-    if not (ordinary := out.log10().abs_() < 12).all():
-        torch.where(ordinary, out, exact(), out=out)
+    row_norms = vector_norm(matrices, dim=2)
+    vector_norm(row_norms, dim=1, dtype=torch.float64, out=out)
+    is_trusted = out.log10().abs_() < FLOAT32_NORM_DECADES
+    if not is_trusted.all():
+        torch.where(is_trusted, out, exact_norms(), out=out)
 
 
-def _count(layer: Hidden, curve: Curve, rows: int) -> Tensor:
-    return count_below(layer.pre[:, :rows, :, None], curve, layer.scratch[:, :rows, :, None])
+def _grams(hidden: HiddenBuffers) -> list[Tensor]:
+    """Return the Gram matrix of each member's outputs, from which its rank follows."""
+    return [gram_of(member_out) for member_out in hidden.out]
 
 
-def _rows(split: Split, name: str) -> np.ndarray:
-    return pictures.grid(split) if name == "grid" else getattr(split, name)
-
-
-def _stacked(arrays: Sequence[np.ndarray], rows: slice) -> Tensor:
-    """These rows of each member's array. If all share one, the first axis has length 1."""
-    if all(own is arrays[0] for own in arrays):
-        return torch.from_numpy(arrays[0][None, rows])
-    return torch.from_numpy(np.stack([own[rows] for own in arrays]))
+def _count_below(hidden: HiddenBuffers, curve: Curve, examples: int) -> Tensor:
+    """Return `count_below` of a layer's first examples: (ends of segments, members, units)."""
+    pre = hidden.pre[:, :examples, :, None]
+    scratch = hidden.scratch[:, :examples, :, None]
+    return count_below(pre, curve, scratch)

@@ -1,120 +1,126 @@
-"""Binding kernels to a population's buffers, so that each member gets the bits it gets alone.
+"""Binds PyTorch's kernels to a population's buffers, so that each member gets the same bits as it
+would get if it trained alone.
 
-Rounding depends on where a value lies: vector units treat the tail of an array differently, and
-BLAS picks its kernel by alignment and batch size. So every member's block starts on a multiple of
-ALIGN, and members share a call only where that changes nothing.
+Rounding depends on where a value lies in memory: vector instructions treat the tail of an array
+differently, and BLAS picks its kernel by alignment and batch size. So every member's block starts
+on a multiple of ALIGNMENT, and members share a call only where that changes no result.
+
+In every tensor here, the first axis runs over the members.
 """
 
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from actlab.private_torch import no_function_modes, onednn_linear
+from actlab.engine import onednn
+from actlab.private_torch import no_function_modes
 from actlab.threads import threads
 
-ALIGN = 64  # elements: a multiple of two vector registers on every CPU
-EVIDENCE = 1024  # results to compare before trusting a shared call
-FOR_ONEDNN = 1 << 21  # multiplications in one product, above which it repays a call to oneDNN
+ALIGNMENT = 64  # elements: a multiple of two vector registers on every CPU
+RESULTS_TO_COMPARE = 1024  # values that must agree before members may share a call
 
-Call = Callable[[], Any]
-
-
-def padded(length: int) -> int:
-    return -(-length // ALIGN) * ALIGN
+Kernel = Callable[..., Any]
+# A kernel with all its arguments filled in. Calling it overwrites its output buffer.
+BoundCall = Callable[[], Any]
+ShapeAndStrides = tuple[torch.Size, tuple[int, ...]]
 
 
-def buffers(like: Tensor, count: int, *dims: int) -> Tensor:
-    """Zeros of (count, members, *dims) for the members of `like`, each member's block aligned."""
-    length = math.prod(dims)
-    return like.new_zeros(count, len(like), padded(length))[..., :length].unflatten(2, dims)
+def aligned_length(length: int) -> int:
+    """Round up to a multiple of ALIGNMENT."""
+    return math.ceil(length / ALIGNMENT) * ALIGNMENT
 
 
-def buffer(like: Tensor, *dims: int) -> Tensor:
-    return buffers(like, 1, *dims)[0]
+def new_buffer(like: Tensor, *shape: int) -> Tensor:
+    """Return zeros of (members, *shape), with the members, dtype and device of `like`."""
+    return new_buffer_stack(like, 1, *shape)[0]
 
 
-def run(calls: Iterable[Call]) -> None:
+def new_buffer_stack(like: Tensor, count: int, *shape: int) -> Tensor:
+    """Return zeros of (count, members, *shape), padded so that each member's block is aligned."""
+    length = math.prod(shape)
+    padded = like.new_zeros(count, len(like), aligned_length(length))
+    return padded[..., :length].unflatten(2, shape)
+
+
+def run_calls(calls: Iterable[BoundCall]) -> None:
     for call in calls:
         call()
 
 
-def bind(kernel: Callable[..., Any], out: Tensor, *inputs: Tensor, **options: Any) -> list[Call]:
-    """Calls of a product, sum or softmax: one for all members, or one each."""
-    if kernel in (torch.bmm, torch.baddbmm) and out.is_cpu and _suits_onednn(out, *inputs):
-        return _one_each(_onednn_product, out, inputs, {})
-    if kernel is torch.bmm and not out.is_contiguous() and out[0].numel() % ALIGN == 0:
-        staged = out.new_empty(out.shape)  # BLAS takes a whole batch only into one block
-        return [*bind(kernel, staged, *inputs), partial(out.copy_, staged)]
-    layouts = _layouts(out, *inputs)
-    if len(out) == 1 or not out.is_cpu or _shareable(kernel, layouts, out.dtype, **options):
-        return [partial(kernel, *inputs, **options, out=out)]
-    return _one_each(kernel, out, inputs, options)
+def bind(kernel: Kernel, out: Tensor, *inputs: Tensor, **options: Any) -> list[BoundCall]:
+    """Return the calls that compute `kernel(*inputs, **options, out=out)`.
+
+    This is for kernels that add values up, such as a product, a sum or a softmax. There is one call
+    for all members if that gives each its own bits, and otherwise one call for each member.
+    """
+    if kernel in (torch.bmm, torch.baddbmm) and onednn.is_faster(out, *inputs):
+        return _bind_each_member(onednn.product, out, inputs, options)
+    if kernel is torch.bmm and not out.is_contiguous() and _has_no_padding(out):
+        # BLAS takes a whole batch in one call only if it can write to one contiguous block.
+        contiguous_out = out.new_empty(out.shape)
+        return [*bind(kernel, contiguous_out, *inputs), partial(out.copy_, contiguous_out)]
+
+    shared_call = partial(kernel, *inputs, **options, out=out)
+    if len(out) == 1 or not out.is_cpu:
+        return [shared_call]
+    layouts = tuple((tensor.shape, tensor.stride()) for tensor in (out, *inputs))
+    if _shared_call_is_exact(kernel, layouts, out.dtype, **options):
+        return [shared_call]
+    return _bind_each_member(kernel, out, inputs, options)
 
 
-def bind_elementwise(kernel: Callable[..., Any], *tensors: Tensor, leak: float) -> list[Call]:
-    """Calls of an activation's kernel. Blocks without padding have no tail, and can share."""
-    whole = not tensors[0].is_cpu or tensors[0][0].numel() % ALIGN == 0
-    groups = [tensors] if whole else zip(*(tensor.split(1) for tensor in tensors), strict=True)
-    return [partial(kernel, torch.ops.aten, *group, leak) for group in groups]
+def bind_elementwise(kernel: Kernel, *tensors: Tensor, leak: float) -> list[BoundCall]:
+    """Return the calls of an activation's kernel, as `settings.activations.Activation` defines it.
+
+    Blocks without padding have no tail, so their members can share one call.
+    """
+    if not tensors[0].is_cpu or _has_no_padding(tensors[0]):
+        return [partial(kernel, torch.ops.aten, *tensors, leak)]
+    return [partial(kernel, torch.ops.aten, *member, leak) for member in _split_by_member(tensors)]
 
 
-def _suits_onednn(out: Tensor, *inputs: Tensor) -> bool:
-    """On AMD's CPUs MKL leaves AVX-512 unused, and a large product takes up to twice as long."""
-    *bias, x, _ = inputs
-    sizes = (*out.shape[1:], x.shape[2])
-    large = math.prod(sizes) > FOR_ONEDNN and min(sizes) >= 32
-    plain = out.dtype == torch.float32 and not (bias and bias[0].shape[1] > 1)
-    return large and plain and _amd_with_avx512()
+def _has_no_padding(tensor: Tensor) -> bool:
+    return tensor[0].numel() % ALIGNMENT == 0
 
 
-@cache
-def _amd_with_avx512() -> bool:
-    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    found = "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
-    return found and torch.backends.mkldnn.is_available()
+def _split_by_member(tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+    """For each member, yield its slice of every tensor. The slices keep a first axis of 1."""
+    return zip(*(tensor.split(1) for tensor in tensors), strict=True)
 
 
-def _onednn_product(*inputs: Tensor, out: Tensor) -> None:
-    """`torch.bmm` or `torch.baddbmm`, for one member."""
-    *bias, x, y = inputs
-    out.copy_(onednn_linear(x, y[0].T, bias[0][0, 0] if bias else None))
-
-
-def _one_each(
-    kernel: Callable[..., Any], out: Tensor, inputs: Iterable[Tensor], options: dict[str, Any]
-) -> list[Call]:
-    members = zip(out.split(1), *(tensor.split(1) for tensor in inputs), strict=True)
-    return [partial(kernel, *own, **options, out=result) for result, *own in members]
-
-
-def _layouts(*tensors: Tensor) -> tuple:
-    return tuple((tensor.shape, tensor.stride()) for tensor in tensors)
+def _bind_each_member(
+    kernel: Kernel, out: Tensor, inputs: Sequence[Tensor], options: dict[str, Any]
+) -> list[BoundCall]:
+    return [
+        partial(kernel, *member_inputs, **options, out=member_out)
+        for member_out, *member_inputs in _split_by_member([out, *inputs])
+    ]
 
 
 @lru_cache(maxsize=4096)
-def _shareable(
-    kernel: Callable[..., Any], layouts: tuple, dtype: torch.dtype, **options: Any
+def _shared_call_is_exact(
+    kernel: Kernel, layouts: tuple[ShapeAndStrides, ...], dtype: torch.dtype, **options: Any
 ) -> bool:
-    out, *inputs = (torch.empty_strided(*layout, dtype=dtype) for layout in layouts)
-    alone = partial(run, _one_each(kernel, out, inputs, options))
-    return _agree(alone, partial(kernel, *inputs, **options, out=out), out, inputs)
+    """Return whether one call for all members gives the same bits as one call for each.
 
-
-def _agree(one: Call, other: Call, out: Tensor, inputs: list[Tensor]) -> bool:
-    """Try both on random numbers: the answer depends on the CPU and the BLAS library."""
+    The answer depends on the CPU and the BLAS library, so both ways are tried on random numbers.
+    `layouts` describes the output, and then each input.
+    """
+    out, *inputs = (torch.empty_strided(shape, strides, dtype=dtype) for shape, strides in layouts)
+    separate_calls = _bind_each_member(kernel, out, inputs, options)
     generator = torch.Generator().manual_seed(0)
-    for _ in range(-(-EVIDENCE // out.numel())):
+    for _ in range(math.ceil(RESULTS_TO_COMPARE / out.numel())):
         for tensor in inputs:
             tensor.uniform_(-1, 1, generator=generator)
-        one()
+        run_calls(separate_calls)
         expected = out.clone()
-        other()
+        kernel(*inputs, **options, out=out)
         if not torch.equal(out, expected):
             return False
     return True
@@ -122,8 +128,11 @@ def _agree(one: Call, other: Call, out: Tensor, inputs: list[Tensor]) -> bool:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Threads split sums differently. Nor may the caller's autocast or default device reach the
-    engine."""
+    """Enter the state that all of the engine's kernels run in: one thread, in inference mode.
+
+    Several threads would split sums differently, and so round differently. The caller's autocast
+    and default device are switched off too, so that they cannot change a result.
+    """
     no_autocast = torch.autocast("cpu", enabled=False)
     with threads(1), torch.inference_mode(), no_autocast, no_function_modes():
         yield
@@ -131,8 +140,11 @@ def one_thread() -> Iterator[None]:
 
 @contextmanager
 def flushing_denormals() -> Iterator[None]:
-    """A dead unit's optimizer state decays into denormals, which many CPUs handle slowly."""
-    was_flushing = sys.float_info.min / 2 == 0
+    """Make this thread treat denormal numbers as zero.
+
+    A dead unit's optimizer state decays into denormals, which many CPUs handle slowly.
+    """
+    was_flushing = sys.float_info.min / 2 == 0  # PyTorch has no getter for this setting
     torch.set_flush_denormal(True)
     try:
         yield

@@ -1,4 +1,8 @@
-"""An experiment's network as plain torch.nn modules."""
+"""An experiment's network as plain torch.nn modules, for use outside the engine.
+
+The script in an exported zip contains the source of `Step`, `Residual` and `with_tails`, so those
+may refer only to torch.
+"""
 
 from functools import lru_cache
 from typing import Any
@@ -16,7 +20,12 @@ from actlab.settings import formula
 from actlab.settings.activations import ACTIVATIONS
 from actlab.settings.experiment import Experiment
 
-NORMS: dict[str, type[nn.Module]] = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
+# The distances from zero at which a formula's tail is tested for being straight, farthest first.
+TAIL_STARTS = (64.0, 32.0, 16.0, 8.0)
+# A tail is straight if its slope is the same to so many decimals at two points.
+TAIL_SLOPE_DECIMALS = 7
+# The start of a tail that is not straight. No float32 input reaches it.
+NO_TAIL = 1e300
 
 
 class Step(nn.Module):
@@ -36,20 +45,28 @@ class Residual(nn.Sequential):
 class Typed(nn.Module):
     """An activation that the user typed as a formula.
 
-    One with an exponential overflows long before its value does, as x / (1 + exp(-x)) shows. It is
-    worked out in float64, and where a tail has become a straight line, that line is continued.
+    A formula with an exponential, such as x / (1 + exp(-x)), overflows inside long before its value
+    does. So it is computed in float64, and a tail that has become a straight line is continued as
+    that line.
     """
 
     def __init__(self, text: str) -> None:
         super().__init__()
         self.formula = formula.parse(text)
-        self.tails = _tails(text) if self.formula.exponential else None
+        self.tails = _find_tails(text) if self.formula.exponential else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return with_tails(self.formula, x, *self.tails) if self.tails else self.formula(x)
+        if self.tails:
+            return with_tails(self.formula, x, *self.tails)
+        return self.formula(x)
 
     def extra_repr(self) -> str:
         return repr(self.formula.text)
+
+
+# The activations that torch.nn lacks, by the `module` of their row in ACTIVATIONS.
+EXTRA_MODULES: dict[str, type[nn.Module]] = {"Step": Step}
+NORMS: dict[str, type[nn.Module]] = {"batch": nn.BatchNorm1d, "layer": nn.LayerNorm}
 
 
 def with_tails(
@@ -63,30 +80,40 @@ def with_tails(
 
 
 @lru_cache(maxsize=256)
-def _tails(text: str) -> tuple[float, float, float, float]:
-    """The arguments of `with_tails`. A tail that is not straight is left to the formula."""
-    ends, slopes = [-1e300, 1e300], [0.0, 0.0]
-    for side, sign in enumerate((-1, 1)):
-        for end in (64.0, 32.0, 16.0, 8.0):
-            points = sign * end * torch.tensor([0.75, 1], dtype=torch.float64, device="cpu")
-            values, (inner, outer) = slope(formula.parse(text), points)
-            if values.isfinite().all() and abs(inner - outer) < 1e-7:
-                ends[side], slopes[side] = sign * end, round(float(outer), 7)
-                break
-    return ends[0], ends[1], slopes[0], slopes[1]
+def _find_tails(text: str) -> tuple[float, float, float, float]:
+    """Return the last four arguments of `with_tails` for a formula."""
+    low, slope_below = _find_tail(text, sign=-1)
+    high, slope_above = _find_tail(text, sign=1)
+    return low, high, slope_below, slope_above
+
+
+def _find_tail(text: str, sign: int) -> tuple[float, float]:
+    """Return where a formula's negative or positive tail starts, and its slope."""
+    for distance in TAIL_STARTS:
+        start = sign * distance
+        points = torch.tensor([0.75 * start, start], dtype=torch.float64, device="cpu")
+        values, (inner_slope, outer_slope) = slope(formula.parse(text), points)
+        is_straight = abs(inner_slope - outer_slope) < 10**-TAIL_SLOPE_DECIMALS
+        if values.isfinite().all() and is_straight:
+            return start, round(float(outer_slope), TAIL_SLOPE_DECIMALS)
+    return sign * NO_TAIL, 0.0
 
 
 def activation_module(activation: str, leak: float = 0.01) -> nn.Module:
+    """Return a new module for an activation's name or formula."""
     if activation not in ACTIVATIONS:
         return Typed(activation)
-    name = ACTIVATIONS[activation].module
-    if name == "LeakyReLU":
+    class_name = ACTIVATIONS[activation].module
+    if class_name == "LeakyReLU":
         return nn.LeakyReLU(leak)
-    return (globals().get(name) or getattr(nn, name))()
+    if class_name in EXTRA_MODULES:
+        return EXTRA_MODULES[class_name]()
+    return getattr(nn, class_name)()
 
 
 @lru_cache(maxsize=256)
 def curve_of(activation: str, leak: float = 0.01) -> Curve:
+    """Return an activation's range and flat regions. Raise InputError if it cannot be used."""
     try:
         with no_function_modes():
             return derive(activation_module(activation, leak))
@@ -95,32 +122,38 @@ def curve_of(activation: str, leak: float = 0.01) -> Curve:
 
 
 def plain_network(experiment: Experiment, spec: PopulationSpec) -> nn.Sequential:
-    """One block per hidden layer, then the output layer. Classes come out as logits."""
+    """Return one block for each hidden layer, then the output layer. Classes come out as logits."""
     modules: list[nn.Module] = []
     for layer, activation in enumerate(experiment.activations):
-        block: list[nn.Module] = [nn.Linear(*spec.fans[layer])]
+        fan_in, units = spec.layer_sizes[layer]
+        block: list[nn.Module] = [nn.Linear(fan_in, units)]
         if spec.norm != "none":
-            block.append(NORMS[spec.norm](spec.widths[layer]))
+            block.append(NORMS[spec.norm](units))
         block.append(activation_module(activation, experiment.leak))
-        if spec.dropout:
+        if spec.has_dropout:
             block.append(nn.Dropout(experiment.dropout))
-        modules.append(Residual(*block) if spec.skips(layer) else nn.Sequential(*block))
-    modules.append(nn.Linear(*spec.fans[-1]))
-    if spec.output == "softmax" and not spec.classes:
+        modules.append(Residual(*block) if spec.has_skip(layer) else nn.Sequential(*block))
+
+    modules.append(nn.Linear(spec.widths[-1], spec.outputs))
+    if spec.output_activation == "softmax" and not spec.is_classifier:
         modules.append(nn.Softmax(dim=1))
-    elif spec.output not in ("softmax", "linear"):
-        modules.append(activation_module(spec.output))
+    elif spec.output_activation not in ("softmax", "linear"):
+        modules.append(activation_module(spec.output_activation))
     return nn.Sequential(*modules)
 
 
 def trained_network(
     experiment: Experiment, classes: int, weights: dict[str, np.ndarray] | None
 ) -> nn.Sequential:
-    """Needs no data file: the weights give the number of inputs."""
+    """Return the plain network with these weights, in eval mode.
+
+    The data file is not needed, since the weights give the number of inputs.
+    """
     if not weights:
         raise InputError("this run has no saved weights")
     try:
-        spec = PopulationSpec.given(experiment, weights["0.0.weight"].shape[1], classes)
+        inputs = weights["0.0.weight"].shape[1]
+        spec = PopulationSpec.from_sizes(experiment, inputs=inputs, classes=classes, examples=1)
         with torch.device("meta"):  # draws no random numbers, and allocates nothing
             network = plain_network(experiment, spec)
         state = {name: torch.tensor(values, device="cpu") for name, values in weights.items()}

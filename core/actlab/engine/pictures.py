@@ -1,4 +1,4 @@
-"""What the network and its units compute over the whole of a 1-D or 2-D input."""
+"""Pictures of what a network and its units compute over the whole of a 1-D or 2-D input."""
 
 from weakref import WeakKeyDictionary
 
@@ -8,72 +8,102 @@ from torch import Tensor
 
 from actlab.data import Split
 from actlab.engine.network import Network
-from actlab.engine.spec import PopulationSpec
+from actlab.engine.spec import GRID_SIDE, PopulationSpec
 from actlab.recording import Plot
 
-SIDE = 32  # of the 2-D grid; units' responses take every second point
-LINE = 128  # points along one input
-POINTS = 300  # training rows drawn under the fit
+MAX_INPUTS = 2  # data with more inputs has no picture
+LINE_POINTS = 128  # in the picture of a 1-D input
+PLOTTED_EXAMPLES = 300  # training examples that are drawn under the fit
+MARGIN = 0.05  # round the examples, as a share of their range
+RESPONSE_PEAK = 127  # a unit's largest output is scaled to this, to fit into an int8
 
 _grids: WeakKeyDictionary[Split, np.ndarray] = WeakKeyDictionary()
 
 
-def _corners(split: Split) -> tuple[np.ndarray, np.ndarray]:
-    low, high = split.x_train.min(axis=0), split.x_train.max(axis=0)
-    margin = np.where(high > low, 0.05 * (high - low), 1)
-    return low - margin, high + margin
-
-
-def plot(split: Split) -> Plot | None:
-    if split.inputs > 2:
+def plot_of(split: Split) -> Plot | None:
+    """Return the part of the picture that never changes: its bounds, and some examples."""
+    if split.inputs > MAX_INPUTS:
         return None
-    low, high = _corners(split)
-    x, y = split.x_train[:POINTS], split.y_train[:POINTS].ravel()
-    return Plot(x=x.tolist(), y=y.tolist(), low=low.tolist(), high=high.tolist())
+    low, high = _bounds(split)
+    return Plot(
+        x=split.x_train[:PLOTTED_EXAMPLES].tolist(),
+        y=split.y_train[:PLOTTED_EXAMPLES].ravel().tolist(),
+        low=low.tolist(),
+        high=high.tolist(),
+    )
 
 
-def grid(split: Split) -> np.ndarray:
-    """The points to draw: in 2-D, row by row from the top left, at the centres of the pixels."""
+def grid_of(split: Split) -> np.ndarray:
+    """Return the inputs at which the network is drawn, as (points, inputs).
+
+    In 2-D they are the centres of the pixels, row by row from the top left.
+    """
     if split not in _grids:
-        _grids[split] = _grid(*_corners(split))
+        _grids[split] = _make_grid(*_bounds(split))
     return _grids[split]
 
 
-def _grid(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def _bounds(split: Split) -> tuple[np.ndarray, np.ndarray]:
+    """Return the lowest and the highest value that the picture shows of each input."""
+    low = split.x_train.min(axis=0)
+    high = split.x_train.max(axis=0)
+    margin = np.where(high > low, MARGIN * (high - low), 1)
+    return low - margin, high + margin
+
+
+def _make_grid(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     if len(low) == 1:
-        return np.linspace(low, high, LINE, dtype=np.float32)
-    across, up = (low + (np.arange(SIDE)[:, None] + 0.5) / SIDE * (high - low)).T
-    return np.stack(np.meshgrid(across, up[::-1]), axis=-1).reshape(-1, 2).astype(np.float32)
+        return np.linspace(low, high, LINE_POINTS, dtype=np.float32)
+    fractions = (np.arange(GRID_SIDE)[:, None] + 0.5) / GRID_SIDE
+    across, up = (low + fractions * (high - low)).T
+    points = np.stack(np.meshgrid(across, up[::-1]), axis=-1)  # (side, side, 2)
+    return points.reshape(-1, 2).astype(np.float32)
 
 
-def reduce(network: Network, *, responses: bool) -> list[Tensor]:
-    """What `draw` needs of a pass over `grid`: the prediction, and each unit's scaled output."""
-    kept = [network.prediction.clone()]
-    if responses and network.spec.inputs == 2:
-        squares = [hidden.out.unflatten(1, (SIDE, SIDE))[:, ::2, ::2] for hidden in network.hidden]
-        outputs = torch.cat(squares, dim=3)
-        scaled = outputs.div_(outputs.abs().amax((1, 2), keepdim=True)).mul_(127).nan_to_num_()
-        kept.append(scaled.to(torch.int8).permute(0, 3, 1, 2).contiguous())
-    return kept
+def unit_responses(network: Network) -> Tensor:
+    """Return each hidden unit's output after a pass over a 2-D grid, scaled to ±RESPONSE_PEAK.
+
+    Only every second point is kept, so the result is (members, units, side / 2, side / 2).
+    """
+    layers = []
+    for hidden in network.hidden:
+        square = hidden.out.unflatten(1, (GRID_SIDE, GRID_SIDE))  # (members, side, side, units)
+        layers.append(square[:, ::2, ::2])
+    outputs = torch.cat(layers, dim=3)
+    peaks = outputs.abs().amax((1, 2), keepdim=True)
+    scaled = outputs.div_(peaks).mul_(RESPONSE_PEAK).nan_to_num_()  # a dead unit gives 0 / 0
+    return scaled.to(torch.int8).permute(0, 3, 1, 2).contiguous()
 
 
 @np.errstate(all="ignore")
-def draw(
-    spec: PopulationSpec, prediction: np.ndarray, responses: np.ndarray | None = None
-) -> list[dict[str, np.ndarray]]:
-    """For each member: `fit` is the number or class predicted, `lead` the top class's lead over
-    the next, and `responses` each unit's output, scaled to ±127."""
-    found = {"fit": prediction[:, 0]}
-    if spec.classes:
-        shares = prediction
-        if spec.loss == "cross_entropy":
-            shares = np.exp(shares - shares.max(1, keepdims=True))
-            shares /= shares.sum(1, keepdims=True)
-        winner = shares.argmax(1)
-        others = np.where(np.arange(spec.outputs)[:, None] == winner[:, None], -np.inf, shares)
-        found = {"fit": winner, "lead": shares.max(1) - others.max(1)}
-    dims = (SIDE, SIDE) if spec.inputs == 2 else (LINE,)
-    found = {name: own.reshape(-1, *dims).astype(np.float32) for name, own in found.items()}
+def make_pictures(
+    spec: PopulationSpec, prediction: np.ndarray, responses: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    """Turn a (members, outputs, points) prediction on the grid into pictures, members first.
+
+    `fit` is the predicted number or class, `lead` is the top class's lead over the next, and
+    `responses` is passed on from `unit_responses`.
+    """
+    if spec.is_classifier:
+        flat_pictures = _top_class_and_lead(spec, prediction)
+    else:
+        flat_pictures = {"fit": prediction[:, 0]}
+    shape = (GRID_SIDE, GRID_SIDE) if spec.inputs == 2 else (LINE_POINTS,)
+    pictures = {
+        name: values.reshape(-1, *shape).astype(np.float32)
+        for name, values in flat_pictures.items()
+    }
     if responses is not None:
-        found["responses"] = responses.astype(np.int8)
-    return [{name: own[member] for name, own in found.items()} for member in range(len(prediction))]
+        pictures["responses"] = responses.astype(np.int8)
+    return pictures
+
+
+def _top_class_and_lead(spec: PopulationSpec, prediction: np.ndarray) -> dict[str, np.ndarray]:
+    scores = prediction
+    if spec.loss == "cross_entropy":  # the prediction is logits, so take their softmax
+        scores = np.exp(prediction - prediction.max(1, keepdims=True))
+        scores /= scores.sum(1, keepdims=True)
+    top_class = scores.argmax(1)  # (members, points)
+    is_top = np.arange(spec.outputs)[:, None] == top_class[:, None]  # (members, outputs, points)
+    runner_up_score = np.where(is_top, -np.inf, scores).max(1)
+    return {"fit": top_class, "lead": scores.max(1) - runner_up_score}

@@ -1,4 +1,4 @@
-"""What the members of a population share, and where their parameters lie in one flat buffer."""
+"""What the members of a population share: shapes, the layout of parameters, and memory needs."""
 
 import math
 from dataclasses import dataclass
@@ -8,159 +8,242 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from actlab.engine.kernels import padded
+from actlab.engine.kernels import aligned_length
 from actlab.errors import InputError
 from actlab.machine import memory_left
 from actlab.settings.experiment import Experiment
 
-EVAL_ROWS = 2048  # a frame rests on at most this many training rows
-EVAL_SAMPLE = 128  # of those, for means, deviations and gradients before the last frame
-MEMORY_SHARE = 0.5  # of the free memory, for one population
-CACHE_BYTES = 4 << 20  # populations up to this size train fastest per member
-GROUP_BYTES = 24 << 20  # of buffers, for the snapshots that are measured in one batch
-BACKLOG_BYTES = 192 << 20  # of snapshots that wait to be measured
+# A frame is measured on the first so many training examples, which are called the fixed examples.
+EVAL_ROWS = 2048
+# Before the last frame, means, deviations and gradients are measured on only the first so many.
+SAMPLE_EXAMPLES = 128
+# Points along each side of the picture of a 2-D input.
+GRID_SIDE = 32
+
+FLOAT_BYTES = 4
+# The share of the free memory that one population may use.
+MEMORY_SHARE = 0.5
+# Populations of up to this size train fastest per member.
+CPU_POPULATION_BYTES = 4 << 20
+GPU_POPULATION_BYTES = 1 << 30
+# The size of the buffers for the snapshots that are measured in one batch.
+CPU_GROUP_BYTES = 24 << 20
+GPU_GROUP_BYTES = 384 << 20
+# The total size of the snapshots that may wait to be measured.
+BACKLOG_BYTES = 192 << 20
+
+# One layer's parameters, or their gradients or optimizer state. `weight` is
+# (members, units, fan-in). `bias`, and a norm's `gain` and `shift`, are (members, 1, units).
+LayerViews = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class PopulationSpec:
-    """Experiments with equal specs can train together, as one population."""
+    """The settings that decide a network's buffers and kernels.
+
+    Experiments with equal specs can train together, as one population. They may differ in anything
+    that is not here, such as the activation, the learning rate and the seed.
+    """
 
     inputs: int
-    widths: tuple[int, ...]
+    widths: tuple[int, ...]  # of the hidden layers
     outputs: int
-    classes: bool
-    output: str  # the activation before the loss; cross-entropy has its own softmax
+    is_classifier: bool
+    output_activation: str  # applied before the loss; cross-entropy has its own softmax
     loss: str
     norm: str
     residual: bool
-    dropout: bool
-    clip: bool
+    has_dropout: bool
+    clips_gradients: bool
     optimizer: str
-    batch: int
-    eval_rows: int
+    batch_size: int
+    fixed_examples: int  # EVAL_ROWS, or all the training examples if those are fewer
     steps: int
     device: str
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
+        """Return an experiment's spec. This loads its data."""
         split = experiment.split()
-        return cls.given(experiment, split.inputs, len(split.classes), len(split.x_train))
+        return cls.from_sizes(
+            experiment, inputs=split.inputs, classes=len(split.classes), examples=len(split.x_train)
+        )
 
     @classmethod
-    def given(cls, experiment: Experiment, inputs: int, classes: int, rows: int = 1) -> Self:
-        """`classes` is 0 where the target is a number."""
-        loss, output = experiment.loss, experiment.output
+    def from_sizes(
+        cls, experiment: Experiment, *, inputs: int, classes: int, examples: int
+    ) -> Self:
+        """Return the spec for data of these sizes. `classes` is 0 if the target is a number."""
+        loss = experiment.loss
         if loss == "auto":
             loss = "cross_entropy" if classes else "mse"
-        if output == "auto":
-            output = "softmax" if classes else "linear"
         if loss == "cross_entropy" and not classes:
             raise InputError("loss: cross_entropy needs classes, but the target holds numbers")
+
+        output_activation = experiment.output
+        if output_activation == "auto":
+            output_activation = "softmax" if classes else "linear"
+        if output_activation == "softmax" and loss == "cross_entropy":
+            output_activation = "linear"
+
         return cls(
             inputs=inputs,
             widths=experiment.widths,
             outputs=classes or 1,
-            classes=bool(classes),
-            output="linear" if (output, loss) == ("softmax", "cross_entropy") else output,
+            is_classifier=classes > 0,
+            output_activation=output_activation,
             loss=loss,
             norm=experiment.norm,
             residual=experiment.residual,
-            dropout=experiment.dropout > 0,
-            clip=experiment.clip > 0,
+            has_dropout=experiment.dropout > 0,
+            clips_gradients=experiment.clip > 0,
             optimizer=experiment.optimizer,
-            batch=min(experiment.batch_size, rows),
-            eval_rows=min(EVAL_ROWS, rows),
+            batch_size=min(experiment.batch_size, examples),
+            fixed_examples=min(EVAL_ROWS, examples),
             steps=experiment.steps,
             device=experiment.device,
         )
 
     @cached_property
-    def fans(self) -> list[tuple[int, int]]:
-        """Fan-in and units of every layer, the output layer last."""
-        return list(zip((self.inputs, *self.widths), (*self.widths, self.outputs), strict=True))
+    def layer_sizes(self) -> list[tuple[int, int]]:
+        """The fan-in and the number of units of every layer, with the output layer last."""
+        fan_ins = (self.inputs, *self.widths)
+        units = (*self.widths, self.outputs)
+        return list(zip(fan_ins, units, strict=True))
 
-    def skips(self, layer: int) -> bool:
-        return self.residual and layer < len(self.widths) and len(set(self.fans[layer])) == 1
+    def has_skip(self, layer: int) -> bool:
+        """Return whether a hidden layer's input is added to its output."""
+        fan_in, units = self.layer_sizes[layer]
+        return self.residual and fan_in == units
+
+    @property
+    def can_sample(self) -> bool:
+        """Whether a frame is worth measuring on a sample of the fixed examples.
+
+        The sample needs a pass of its own, which only pays if it is much smaller than the whole.
+        Under batch norm, each example's output depends on all the others.
+        """
+        return self.fixed_examples > 2 * SAMPLE_EXAMPLES and self.norm != "batch"
+
+    # The layout of the parameters: each member has all of its own in one row of a flat buffer.
 
     @cached_property
-    def _blocks(self) -> list[dict[str, tuple[int, int]]]:
-        blocks = [{"weight": (units, fan_in), "bias": (1, units)} for fan_in, units in self.fans]
-        if self.norm != "none":
-            for block in blocks[:-1]:
-                block["gain"] = block["shift"] = block["bias"]
-        return blocks
+    def _parameter_shapes(self) -> list[dict[str, tuple[int, int]]]:
+        """For each layer, the shapes of one member's parameters, in the order of the buffer."""
+        layers = []
+        for layer, (fan_in, units) in enumerate(self.layer_sizes):
+            shapes = {"weight": (units, fan_in), "bias": (1, units)}
+            is_hidden = layer < len(self.widths)
+            if is_hidden and self.norm != "none":
+                shapes |= {"gain": (1, units), "shift": (1, units)}
+            layers.append(shapes)
+        return layers
 
     @cached_property
     def size(self) -> int:
-        """The length of one member's parameters, padding included."""
-        return sum(padded(math.prod(dims)) for block in self._blocks for dims in block.values())
+        """The length of one member's row of parameters, padding included."""
+        length = 0
+        for shapes in self._parameter_shapes:
+            length += sum(aligned_length(math.prod(shape)) for shape in shapes.values())
+        return length
 
-    def views(self, flat: Tensor) -> list[dict[str, Tensor]]:
-        """Each layer's part of a (members, size) buffer: `weight` is (members, units, fan-in);
-        `bias`, and a norm's `gain` and `shift`, are (members, 1, units)."""
-        layers: list[dict[str, Tensor]] = []
+    def views(self, flat: Tensor) -> list[LayerViews]:
+        """Split a (members, size) buffer into views of each layer, with the output layer last."""
+        layers = []
         start = 0
-        for block in self._blocks:
-            layers.append({})
-            for name, dims in block.items():
-                layers[-1][name] = flat[:, start : start + math.prod(dims)].unflatten(1, dims)
-                start += padded(math.prod(dims))
+        for shapes in self._parameter_shapes:
+            views = {}
+            for name, shape in shapes.items():
+                length = math.prod(shape)
+                views[name] = flat[:, start : start + length].unflatten(1, shape)
+                start += aligned_length(length)
+            layers.append(views)
         return layers
 
-    def _pass_bytes(self, rows: int) -> int:
-        per_unit = 2 + (self.norm != "none") + self.residual + 2 * self.dropout
-        scratch = 3 * sum(set(self.widths)) + 2 * self.inputs + 4 * self.outputs
-        return 4 * rows * (per_unit * sum(self.widths) + scratch)
+    # Estimates of memory, and the limits that follow from them.
+
+    @property
+    def _parameter_bytes(self) -> int:
+        return FLOAT_BYTES * self.size
+
+    def _pass_bytes(self, examples: int) -> int:
+        """Estimate one member's share of a `Network` for so many examples."""
+        buffers_per_layer = 2  # the pre-activations and the outputs
+        if self.norm != "none":
+            buffers_per_layer += 1
+        if self.residual:
+            buffers_per_layer += 1
+        if self.has_dropout:
+            buffers_per_layer += 2
+        hidden = buffers_per_layer * sum(self.widths) + self._shared_values_per_example
+        return FLOAT_BYTES * examples * (hidden + 2 * self.inputs + 4 * self.outputs)
+
+    @property
+    def _shared_values_per_example(self) -> int:
+        """A `Network` has three buffers for each distinct width, which its layers share."""
+        return 3 * sum(set(self.widths))
 
     @property
     def member_bytes(self) -> int:
-        return 4 * 5 * self.size + self._pass_bytes(self.batch)  # weights, gradients, optimizer
+        """The memory that training one member takes."""
+        # The weights, their gradients, and up to three buffers of optimizer state.
+        return 5 * self._parameter_bytes + self._pass_bytes(self.batch_size)
 
     @property
     def members_in_cache(self) -> int:
-        budget = CACHE_BYTES if self.device == "cpu" else 256 * CACHE_BYTES
+        """The most members that a population should have, to train at full speed."""
+        budget = CPU_POPULATION_BYTES if self.device == "cpu" else GPU_POPULATION_BYTES
         return max(1, budget // self.member_bytes)
 
-    @property
-    def samples(self) -> bool:
-        """Whether a sample repays its own pass. Under batch norm, each row needs all the rest."""
-        return self.eval_rows > 2 * EVAL_SAMPLE and self.norm != "batch"
+    def max_group_size(self, *, sampled: bool) -> int:
+        """Return how many snapshots may be measured in one batch. It is a power of two."""
+        if sampled and self.can_sample:
+            values_per_example = self._shared_values_per_example + self.inputs
+            forward_only_bytes = FLOAT_BYTES * self.fixed_examples * values_per_example
+            pass_bytes = self._pass_bytes(SAMPLE_EXAMPLES) + forward_only_bytes
+        else:
+            pass_bytes = self._pass_bytes(self.fixed_examples)
+        # A group also holds each snapshot's weights, gradients and last update.
+        snapshot_bytes = pass_bytes + 3 * self._parameter_bytes
+        budget = CPU_GROUP_BYTES if self.device == "cpu" else GPU_GROUP_BYTES
+        return round_down_to_power_of_two(max(1, budget // snapshot_bytes))
 
-    def measured_together(self, *, sampled: bool) -> int:
-        """A power of two."""
-        budget = GROUP_BYTES if self.device == "cpu" else 16 * GROUP_BYTES
-        transient = 4 * self.eval_rows * (3 * sum(set(self.widths)) + self.inputs)
-        each = self._pass_bytes(self.eval_rows)
-        if sampled and self.samples:
-            each = self._pass_bytes(EVAL_SAMPLE) + transient
-        return 1 << max(1, budget // (each + 12 * self.size)).bit_length() - 1
-
-    @property
-    def most_snapshots(self) -> int:
-        """How many may wait to be measured."""
-        room = self.device == "cpu" and memory_left() > 8 * BACKLOG_BYTES
-        return room * BACKLOG_BYTES // (8 * self.size)
+    def max_waiting_snapshots(self) -> int:
+        """Return how many snapshots may wait to be measured: none on a GPU, or in little memory."""
+        if self.device != "cpu" or memory_left() <= 8 * BACKLOG_BYTES:
+            return 0
+        return BACKLOG_BYTES // (2 * self._parameter_bytes)  # the weights and the last update
 
     def check_resources(self, members: int = 1) -> None:
-        """Refuse what cannot run here, before anything is allocated."""
-        free = memory_left()
-        if self.device != "cpu":
-            if (torch.device(self.device).index or 0) >= torch.cuda.device_count():
-                raise InputError(
-                    f"device: PyTorch {torch.__version__} finds no GPU {self.device!r} on this "
-                    "computer. Use cpu, or install PyTorch's CUDA build."
-                )
-            free = torch.cuda.mem_get_info(self.device)[0]
-        # Frames take three passes (training rows, held-out rows, the picture), and copies of the
-        # weights: the evaluator's three, and those being saved. It has groups of several sizes.
-        frames = 2 * self._pass_bytes(self.eval_rows) + self._pass_bytes(1024) + 24 * self.size
-        needed = (
-            members * self.member_bytes
-            + min(members, 2 * self.measured_together(sampled=False) - 1) * frames
-        )
-        if needed > MEMORY_SHARE * free:
+        """Raise InputError if this population cannot run here, before anything is allocated."""
+        allowed = MEMORY_SHARE * self._free_bytes()
+        # A frame takes three passes (training data, validation data, the picture), and up to six
+        # copies of the weights: the group's three, and those that are being saved.
+        frame_bytes = 2 * self._pass_bytes(self.fixed_examples) + self._pass_bytes(GRID_SIDE**2)
+        frame_bytes += 6 * self._parameter_bytes
+        # The evaluator may keep a group of each size: 1 + 2 + 4 + ... snapshots.
+        snapshots = min(members, 2 * self.max_group_size(sampled=False) - 1)
+        needed = members * self.member_bytes + snapshots * frame_bytes
+        if needed > allowed:
             raise InputError(
                 f"width, depth: this network needs about {needed / 1e9:,.1f} GB of memory, and "
-                f"may use {MEMORY_SHARE * free / 1e9:,.1f} GB, half of what is free. "
+                f"may use {allowed / 1e9:,.1f} GB, half of what is free. "
                 "Use fewer or narrower layers, or a smaller batch."
             )
+
+    def _free_bytes(self) -> int:
+        """Return the device's free memory, or raise InputError if there is no such device."""
+        if self.device == "cpu":
+            return memory_left()
+        gpu_index = torch.device(self.device).index or 0
+        if gpu_index >= torch.cuda.device_count():
+            raise InputError(
+                f"device: PyTorch {torch.__version__} finds no GPU {self.device!r} on this "
+                "computer. Use cpu, or install PyTorch's CUDA build."
+            )
+        free, _total = torch.cuda.mem_get_info(self.device)
+        return free
+
+
+def round_down_to_power_of_two(count: int) -> int:
+    return 2 ** (count.bit_length() - 1)

@@ -1,7 +1,13 @@
-"""A run, or just its verdict, for every combination of some settings."""
+"""Trains every combination of some settings: `compare` keeps the runs, and `sweep` and `stress`
+keep only their outcomes.
+
+Each combination is a *cell* of a `Grid`. A sweep logs its finished cells in a checkpoint file, so
+that the same call can resume it.
+"""
 
 import hashlib
 import json
+import math
 import time
 from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import closing, suppress
@@ -26,21 +32,22 @@ from actlab.tasks.task import Task
 if TYPE_CHECKING:
     import pandas as pd
 
-RESUMABLE_SECONDS = 30 * 24 * 3600
+CHECKPOINT_SECONDS = 30 * 24 * 3600  # an interrupted sweep can be resumed for 30 days
 
-Rows = dict[int, dict[str, Any]]  # outcomes, by their cell's position in the grid
+Rows = dict[int, dict[str, Any]]  # cells' outcomes, by their position in the grid
+ProgressCallback = Callable[[int, int], object]  # takes the cells done, and their total
 
 
 def compare(experiment: AnySettings, *, own_init: bool = False, **axes: Iterable[Any]) -> list[Run]:
-    """One run for each combination of the given settings, the last varying fastest.
+    """Return one run for each combination of the given settings, the last varying fastest.
 
     Runs with the same seed see the same batches. With `own_init`, each activation gets the
     initialisation that suits it.
     """
     grid = Grid(experiment, axes, most=MAX_COMPARED, own_init=own_init)
     runs: dict[int, Run] = {}
-    for done in parallel.train_many(enumerate(grid), most=_share(grid)):
-        runs |= done
+    for finished in parallel.train_many(enumerate(grid), most=_cells_per_core(grid)):
+        runs |= finished
     return [runs[index] for index in range(len(grid))]
 
 
@@ -48,17 +55,17 @@ def sweep(
     experiment: AnySettings,
     *,
     scheduler: str | None = None,
-    progress: Callable[[int, int], object] | None = None,
+    progress: ProgressCallback | None = None,
     **axes: Iterable[Any],
 ) -> "pd.DataFrame":
-    """One row for each combination of the given settings, the last varying fastest.
+    """Return one row for each combination of the given settings, the last varying fastest.
 
     `scheduler` is the address of a Dask scheduler; without it, every local core is used.
-    `progress` is called with the number of cells done and their total. If it is interrupted, the
-    same call resumes it.
+    `progress` is called with the number of cells done and their total. If a sweep is interrupted,
+    the same call resumes it.
     """
-    grid = Grid(_scored(experiment), axes)
-    return grid.table(_finished(grid, scheduler, progress))
+    grid = Grid(_with_validation_data(experiment), axes)
+    return grid.table(_all_outcomes(grid, scheduler, progress))
 
 
 def stress(
@@ -67,28 +74,30 @@ def stress(
     *,
     seeds: int = SEEDS,
     scheduler: str | None = None,
-    progress: Callable[[int, int], object] | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Stress:
-    """Train each activation as the experiment says, and then deep, with large steps, large weights
-    or a negative bias, and on unscaled data. The other arguments are those of `sweep`."""
-    grid = StressGrid(_scored(experiment or Experiment()), activations, seeds)
-    for name in grid.axes["activation"]:  # only the conditions may be impossible
-        check_possible(grid.base.replace(activation=name))
-    return Stress(grid, _finished(grid, scheduler, progress))
+    """Train each activation as the experiment says, and then under conditions that can break it.
+
+    The conditions are more layers, a high learning rate, large weights, a negative bias and
+    unscaled data. The other arguments are those of `sweep`.
+    """
+    grid = StressGrid(_with_validation_data(experiment or Experiment()), activations, seeds)
+    # An impossible condition only refuses its own cells, but an impossible activation is an error.
+    for activation in grid.axes["activation"]:
+        check_possible(grid.base.replace(activation=activation))
+    return Stress(grid, _all_outcomes(grid, scheduler, progress))
 
 
-def _scored(experiment: AnySettings) -> AnySettings:
-    """Every cell is to have a held-out score."""
+def _with_validation_data(experiment: AnySettings) -> AnySettings:
+    """Make sure that every cell can get a validation score. An experiment's cells always can."""
     return experiment.sampled() if isinstance(experiment, Task) else experiment
 
 
-def _finished(
-    grid: Grid, scheduler: str | None, progress: Callable[[int, int], object] | None
-) -> Rows:
+def _all_outcomes(grid: Grid, scheduler: str | None, progress: ProgressCallback | None) -> Rows:
     rows: Rows = {}
-    with closing(outcomes(grid, scheduler)) as finishing:
-        for done in finishing:
-            rows |= done
+    with closing(outcomes(grid, scheduler)) as arriving:
+        for finished in arriving:
+            rows |= finished
             if progress:
                 progress(len(rows), len(grid))
     return rows
@@ -97,60 +106,83 @@ def _finished(
 def possible(
     grid: Grid, refused: Rows, skip: Container[int] = ()
 ) -> Iterator[tuple[int, AnySettings]]:
-    """A grid's experiments by position. A lenient one's impossible cells go into `refused`."""
+    """Yield the position and the experiment of each cell whose position is not in `skip`.
+
+    If the grid is lenient, a cell that cannot be trained is left out, and its outcome is added to
+    `refused` as the iteration reaches it. Otherwise such a cell raises InputError.
+    """
     for index, cell in enumerate(grid.cells()):
-        if index not in skip:
-            try:
-                experiment = grid.experiment(cell)
-                yield index, check_possible(experiment) if grid.lenient else experiment
-            except InputError as error:
-                if not grid.lenient:
-                    raise
-                refused[index] = refusal(error)
+        if index in skip:
+            continue
+        if not grid.lenient:
+            yield index, grid.experiment(cell)
+            continue
+        try:
+            experiment = check_possible(grid.experiment(cell))
+        except InputError as error:
+            refused[index] = refusal(error)
+        else:
+            yield index, experiment
 
 
 def outcomes(grid: Grid, scheduler: str | None = None) -> Generator[Rows, None, None]:
-    """Cells as they finish, starting with those that an interrupted attempt left."""
-    checkpoint, refused = _checkpoint(grid), Rows()
-    resumed = dict(_read(checkpoint))
+    """Yield the cells' outcomes as they finish, starting with those of an interrupted attempt."""
+    checkpoint = _checkpoint_path(grid)
+    resumed = _read_checkpoint(checkpoint)
     yield resumed
-    left = possible(grid, refused, skip=resumed)
-    finishing = parallel.train_many(
-        left, outcome, most=_share(grid), first=SEEDS, scheduler=scheduler, train=train_for_verdicts
+
+    refused: Rows = {}
+    arriving = parallel.train_many(
+        possible(grid, refused, skip=resumed),
+        outcome,
+        most=_cells_per_core(grid),
+        first=SEEDS,  # a small first population gives an early result
+        scheduler=scheduler,
+        train=train_for_verdicts,
     )
-    with checkpoint.open("a") as file, closing(finishing):
-        for rows in finishing:
-            file.write("\n" + json.dumps(list(rows.items())))  # a torn line spoils only itself
+    with checkpoint.open("a") as file, closing(arriving):
+        for finished in arriving:
+            # The newline comes first, so that a line cut off by a kill does not spoil the next.
+            file.write("\n" + json.dumps(list(finished.items())))
             file.flush()
-            yield rows | refused
+            yield finished | refused
             refused.clear()
     checkpoint.unlink(missing_ok=True)
     if refused:
         yield refused
 
 
-def _share(grid: Grid) -> int:
-    """The most runs in a population that still leaves one for every core."""
-    return -(-len(grid) // parallel.cores())
+def _cells_per_core(grid: Grid) -> int:
+    """Return the size of the largest population that still leaves one for every core."""
+    return math.ceil(len(grid) / parallel.cores())
 
 
-def _checkpoint(grid: Grid) -> Path:
-    """Named after everything that decides the results, a data file's contents included."""
+def _checkpoint_path(grid: Grid) -> Path:
+    """Return a file name that follows from everything that decides the results, data included."""
     contents = [data.version(name) for name in grid.datasets]
-    contents += [grid.base.source.token] if isinstance(grid.base, Task) else []
-    identity = repr(
-        (version("actlab"), format.VERSION, grid.base, grid.axes, grid.own_init, contents)
-    )
+    if isinstance(grid.base, Task):
+        contents.append(grid.base.source.token)
+    identity = (version("actlab"), format.VERSION, grid.base, grid.axes, grid.own_init, contents)
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()
+
     folder = home.home() / "sweeps"
     folder.mkdir(parents=True, exist_ok=True)
-    for old in folder.glob("*.jsonl"):
+    _delete_old_checkpoints(folder)
+    return folder / f"{digest[:24]}.jsonl"
+
+
+def _delete_old_checkpoints(folder: Path) -> None:
+    for checkpoint in folder.glob("*.jsonl"):
         with suppress(OSError):  # another sweep may have just removed it
-            if old.stat().st_mtime < time.time() - RESUMABLE_SECONDS:
-                old.unlink()
-    return folder / f"{hashlib.sha256(identity.encode()).hexdigest()[:24]}.jsonl"
+            if checkpoint.stat().st_mtime < time.time() - CHECKPOINT_SECONDS:
+                checkpoint.unlink()
 
 
-def _read(checkpoint: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    for line in checkpoint.read_text().splitlines() if checkpoint.exists() else ():
-        with suppress(ValueError):
-            yield from json.loads(line)
+def _read_checkpoint(checkpoint: Path) -> Rows:
+    """Return the outcomes in a checkpoint. Each line is a JSON list of [position, outcome]."""
+    rows: Rows = {}
+    if checkpoint.exists():
+        for line in checkpoint.read_text().splitlines():
+            with suppress(ValueError):  # the line is empty, or was cut off
+                rows.update(json.loads(line))
+    return rows
