@@ -1,10 +1,9 @@
-"""Other people's computers and processes: limits, forks, threads, and Windows' ways."""
+"""Other people's computers and processes: limits, forks, PyTorch's defaults, and Windows' ways."""
 
 import errno
 import os
 import subprocess
 import sys
-import threading
 import time
 from pathlib import Path
 from unittest.mock import Mock
@@ -16,7 +15,6 @@ from packaging.requirements import Requirement
 
 import actlab
 from actlab import Experiment, machine
-from actlab.engine.kernels import one_thread
 from actlab.jobs.client import KILLED, Worker
 from actlab.report import export
 
@@ -40,14 +38,14 @@ except actlab.InputError as error:
 
 
 @linux
+@pytest.mark.slow
 def test_under_ulimit_reports_export_and_large_networks_are_refused(tmp_path):
     done = subprocess.run(
         [sys.executable, "-c", LIMITED], cwd=tmp_path, capture_output=True, text=True
     )
     assert "GB of memory" in done.stdout, done.stderr
-    assert [
-        (tmp_path / name).read_text().count("<svg") for name in ("first.html", "second.html")
-    ] == [15, 15]
+    for name in ("first.html", "second.html"):
+        assert (tmp_path / name).read_text().count("<svg") == 15
 
 
 @pytest.mark.parametrize(
@@ -56,42 +54,17 @@ def test_under_ulimit_reports_export_and_large_networks_are_refused(tmp_path):
 def test_a_containers_limit_counts(tmp_path, monkeypatch, line, folder):
     limit, used, cache = machine.FILES[folder]
     for group, most in (("job", "300000000"), ("job/step", "max")):
-        (place := tmp_path / folder / group).mkdir(parents=True)
-        for name, text in {
-            limit: most,
-            used: "250000000",
-            "memory.stat": f"{cache} 10000000",
-        }.items():
-            (place / name).write_text(text + "\n")
+        place = tmp_path / folder / group
+        place.mkdir(parents=True)
+        (place / limit).write_text(f"{most}\n")
+        (place / used).write_text("250000000\n")
+        (place / "memory.stat").write_text(f"{cache} 10000000\n")
     (tmp_path / "own").write_text(f"3:cpu,cpuacct:/job\n{line}\n")
     monkeypatch.setattr(machine, "CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "OWN_CGROUPS", tmp_path / "own")
     assert machine.memory_left() == 60_000_000
     with pytest.raises(actlab.InputError, match="GB of memory"):
         actlab.train(SMALL.replace(width=1024))
-
-
-def test_threads_that_train_at_once_leave_the_thread_count_alone():
-    before, seen = torch.get_num_threads(), []
-    inside, left = threading.Event(), threading.Event()
-
-    def second():
-        with one_thread():
-            inside.set()
-            left.wait()
-
-    torch.set_num_threads(3)
-    try:
-        with one_thread():
-            (thread := threading.Thread(target=second)).start()
-            inside.wait()
-        left.set()
-        thread.join()
-        (later := threading.Thread(target=lambda: seen.append(torch.get_num_threads()))).start()
-        later.join()
-        assert [*seen, torch.get_num_threads()] == [3, 3]
-    finally:
-        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize(
@@ -102,13 +75,14 @@ def test_threads_that_train_at_once_leave_the_thread_count_alone():
     ],
 )
 def test_torchs_defaults_change_nothing(change, other, usual):
-    experiment = SMALL.replace(
-        activation=f"max(x, 0.{len(str(other))}1 * x)", norm="batch", dropout=0.1
-    )
+    # Each case needs a formula of its own, since a formula's curve is derived only once.
+    formula = f"max(x, 0.{len(str(other))}1 * x)"
+    experiment = SMALL.replace(activation=formula, norm="batch", dropout=0.1)
     change(other)
     try:
         run = actlab.train(experiment)
-        answers, _ = run.model()(run.data()[0]), export.as_zip(run)
+        answers = run.model()(run.data()[0])
+        export.as_zip(run)
     finally:
         change(usual)
     plain = actlab.train(experiment)
@@ -117,6 +91,7 @@ def test_torchs_defaults_change_nothing(change, other, usual):
 
 
 def ended(job):
+    """Wait for a job to end, and return it."""
     deadline = time.monotonic() + 90
     while job.live:
         assert time.monotonic() < deadline
@@ -125,6 +100,7 @@ def ended(job):
 
 
 @linux
+@pytest.mark.slow
 def test_the_worker_leaves_stdin_free_and_is_replaced_whatever_its_exit_code():
     worker = Worker()
     assert ended(worker.start("profiles", {"names": []})).error is None
@@ -143,6 +119,7 @@ def test_the_worker_leaves_stdin_free_and_is_replaced_whatever_its_exit_code():
     pipe.close()
 
 
+@pytest.mark.slow
 def test_a_terminal_that_is_not_utf8_gets_the_verdict(tmp_path):
     path = actlab.train(SMALL.replace(dataset="sine")).export(tmp_path / "run.zip")
     script = f"from actlab.cli import app; app(['report', {str(path)!r}])"

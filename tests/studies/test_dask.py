@@ -17,6 +17,7 @@ BASE = Experiment(dataset="sine", activation="elu", depth=2, steps=100, optimize
 AXES = {"width": range(3, 13), "lr": [0.1, 1e6]}
 
 
+@pytest.mark.slow
 def test_dask_gives_the_local_table_even_when_a_worker_is_killed(monkeypatch):
     monkeypatch.setattr(parallel, "cores", lambda: 1)
     local = sweep(BASE, **AXES)

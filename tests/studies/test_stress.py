@@ -22,6 +22,7 @@ def no_helpers(monkeypatch):
     monkeypatch.setattr(parallel, "cores", lambda: 1)
 
 
+@pytest.mark.slow
 def test_each_cell_is_the_run_that_its_column_describes():
     result = actlab.stress(SMALL, ["relu", "tanh"], seeds=2)
     table = result.table.set_index(["condition", "activation", "seed"])
@@ -40,6 +41,7 @@ def test_each_cell_is_the_run_that_its_column_describes():
     ]  # fmt: skip
 
 
+@pytest.mark.slow
 def test_its_sentences_follow_from_its_measurements():
     result = actlab.stress(SMALL.replace(depth=5), ["relu", "step"], seeds=1)
     assert result.sentences["step"] == "It fails everywhere (no gradient gets back)."
@@ -50,6 +52,7 @@ def test_its_sentences_follow_from_its_measurements():
     assert "negative bias" not in gentle.sentences["relu"]
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_file_and_a_formula_and_exports(tmp_path):
     x = np.random.default_rng(0).normal(size=(80, 2)) * 500
     pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "y": x[:, 0] > 0}).to_csv(

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import psutil
@@ -13,7 +14,7 @@ from actlab.report.outcomes import outcome
 from actlab.settings.grid import Grid
 from actlab.studies import parallel
 from actlab.studies.sweep import outcomes
-from actlab.studies.train import train_together
+from actlab.studies.train import train_for_verdicts, train_together
 
 BASE = Experiment(dataset="sine", activation="elu", depth=2, width=5, steps=20, optimizer="sgd")
 AXES = {"width": [3, 5, 8], "lr": np.array([0.1, 1e6])}
@@ -65,6 +66,7 @@ def test_each_cell_equals_the_run_alone():
         np.testing.assert_equal(row | {"evidence": ""}, alone | {"evidence": ""})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -78,7 +80,7 @@ def test_a_cell_that_five_frames_would_misjudge_gets_the_verdict_of_its_run(sett
     experiment, seeds = Experiment(**settings), range(10)
     right = [run.state for run in compare(experiment, seed=seeds)]
     members = [experiment.replace(seed=seed) for seed in seeds]
-    assert [run.state for run in train_together(members, frames=5)] != right
+    assert [run.state for run in train_together(members, frames=5, bare=True)] != right
     assert sweep(experiment, seed=seeds).state.tolist() == right
 
 
@@ -100,8 +102,14 @@ def test_an_axis_of_losses_keeps_its_column():
 
 
 def test_an_interrupted_sweep_resumes_without_redoing_cells(home, monkeypatch):
-    expected, trained, judge = sweep(BASE, **AXES), [], parallel._train_chunk
-    monkeypatch.setattr(parallel, "_train_chunk", lambda *a: trained.extend(a[-1]) or judge(*a))
+    expected = sweep(BASE, **AXES)
+    trained = []
+
+    def noting_cells(experiments):
+        trained.extend((experiment.width, experiment.lr) for experiment in experiments)
+        return train_for_verdicts(experiments)
+
+    monkeypatch.setattr("actlab.studies.sweep.train_for_verdicts", noting_cells)
 
     def interrupt(done, total):
         if done >= 4:
@@ -112,7 +120,8 @@ def test_an_interrupted_sweep_resumes_without_redoing_cells(home, monkeypatch):
     (checkpoint,) = (home / "sweeps").iterdir()
     checkpoint.write_text(checkpoint.read_text() + '\n[[4, {"verd')
     assert sweep(BASE, **AXES).equals(expected)
-    assert sorted(trained) == list(range(6)) and not checkpoint.exists()
+    assert sorted(trained) == list(product(*AXES.values()))
+    assert not checkpoint.exists()
 
 
 def test_too_many_cells_are_refused():
@@ -125,18 +134,21 @@ def with_a_helper(fate, folder):
     return psutil.Popen(command, stdout=subprocess.PIPE, text=True)
 
 
+@pytest.mark.slow
 def test_a_killed_helper_loses_no_chunk(tmp_path):
     with with_a_helper("dies", tmp_path) as process:
         done = json.loads(process.communicate(timeout=120)[0].splitlines()[-1])
     assert done == [[0, True], [1, False], [2, True], [3, True]]
 
 
+@pytest.mark.slow
 def test_cancelling_ends_a_helpers_chunk(tmp_path):
     with with_a_helper("cancelled", tmp_path) as process:
         helper = int(process.communicate(timeout=90)[0].split()[0])
     assert not psutil.pid_exists(helper)
 
 
+@pytest.mark.slow
 def test_kill_9_leaves_no_process_behind(tmp_path):
     with with_a_helper("hangs", tmp_path) as process:
         helper = int(process.stdout.readline())
@@ -145,7 +157,8 @@ def test_kill_9_leaves_no_process_behind(tmp_path):
     assert helper in [child.pid for child in children]
     for _ in range(300):
         _, children = psutil.wait_procs(children, timeout=0.1)
-        if not (children := [child for child in children if running(child)]):
+        children = [child for child in children if running(child)]
+        if not children:
             break
     for child in children:
         child.kill()
