@@ -14,7 +14,7 @@ from actlab.report import selection
 from actlab.settings.experiment import SETTINGS, Experiment
 from actlab.settings.labels import AS_WRITTEN
 from actlab.settings.task import AnySettings, TaskSettings
-from actlab.store.format import OUT_OF_TIME, TIE, Fix
+from actlab.store.format import OUT_OF_TIME, Fix
 from actlab.store.record import RunRecord
 
 MAX_LISTED_UNITS = 12  # dead units, or ranges of them, in one cell
@@ -238,7 +238,7 @@ def _verdict_cell(fix: Fix, tried: Sequence[Fix]) -> str:
     if fix.verdict != "healthy":
         return verdict
     controls = [other for other in tried if not other.changes]
-    if any(fix.merit < control.merit - TIE for control in controls):
+    if any(fix.merit < control.merit - fix.tie for control in controls):
         return "Scores lower than no change"
     return "No better than guessing on held-out rows"
 
@@ -246,7 +246,7 @@ def _verdict_cell(fix: Fix, tried: Sequence[Fix]) -> str:
 def _ties_for_best(fix: Fix, tried: Sequence[Fix]) -> bool:
     working = [other for other in tried if other.works]
     best_merit = max(other.merit for other in working)
-    leaders = [other for other in working if other.merit >= best_merit - TIE]
+    leaders = [other for other in working if other.merit >= best_merit - fix.tie]
     return fix in leaders and len(leaders) > 1
 
 
@@ -268,13 +268,14 @@ def _ranking_summary(tried: Sequence[Fix]) -> str:
         return "None of these changes cures it."
     if not best.changes:
         return "None of the changes is clearly better than your settings."
+    tie = float(f"{tried[0].tie:.2g}")
     summary = (
-        f"Best first, by the mean and the worst of three seeds. Scores within {TIE} of the best "
+        f"Best first, by the mean and the worst of three seeds. Scores within {tie:g} of the best "
         "are level, and among those the sounder and smaller changes lead."
     )
     if any(fix.undoes_fault and fix.works for fix in tried):
         summary += (
-            f" A change that undoes a fault comes first if it is within {2 * TIE} of the best."
+            f" A change that undoes a fault comes first if it is within {2 * tie:g} of the best."
         )
     return summary
 
