@@ -6,9 +6,10 @@ from torch import nn
 
 import actlab
 from actlab import Event, Experiment
-from actlab.diagnose import SICK
 from actlab.fixes import proposals, recipes
-from actlab.fixes.ranking import Result, Trial, ranked
+from actlab.fixes.planning import FIRST_ROUND_OF_MLP, ExperimentPlanner
+from actlab.fixes.ranking import ScoreScale, ranked
+from actlab.fixes.trials import SeedResult, Trial
 from actlab.recording import Recording
 from actlab.settings.scenarios import SCENARIOS
 from actlab.studies import parallel
@@ -78,10 +79,6 @@ def test_a_healthy_run_needs_no_change():
     assert (top.changes, top.works, top.verdict) == ({}, True, "healthy")
 
 
-def test_every_verdict_has_proposals():
-    assert proposals.PROPOSALS.keys() == SICK
-
-
 def test_overfitting_is_cured_on_held_out_rows():
     sick = Experiment(dataset="diabetes", depth=3, lr=0.003, steps=600, seed=1)
     run = train(sick)
@@ -101,7 +98,7 @@ def test_nothing_works_where_there_is_nothing_to_learn(tmp_path):
     (tmp_path / "noise.csv").write_text("\n".join(["x,y", *rows]))
     run = train(SMALL.replace(dataset=tmp_path / "noise.csv", task="numbers", depth=1, steps=20))
     fixes = actlab.try_fixes(run)
-    assert len(fixes) > proposals.FIRST_ROUND
+    assert len(fixes) > FIRST_ROUND_OF_MLP
     assert not any(fix.works for fix in fixes)
 
 
@@ -112,20 +109,25 @@ def test_a_run_with_nothing_to_train_again_is_refused_at_once():
 
 def test_the_folk_fix_is_tried_on_large_steps():
     experiment = SCENARIOS["large_steps"].experiment
-    tried = proposals.first_round(experiment, train(experiment.replace(steps=30)).findings)
+    findings = train(experiment.replace(steps=30)).findings
+    tried = ExperimentPlanner(experiment, findings).first_round()
     assert {"activation": "leaky_relu"} in tried
     assert {"lr": 0.01} in tried
 
 
 def test_impossible_changes_are_left_out():
-    assert {"norm": "batch"} in proposals.second_round(SMALL, [])
-    assert {"norm": "batch"} not in proposals.second_round(SMALL.replace(batch_size=1), [])
+    assert {"norm": "batch"} in ExperimentPlanner(SMALL, []).second_round([])
+    single = SMALL.replace(batch_size=1)
+    assert {"norm": "batch"} not in ExperimentPlanner(single, []).second_round([])
 
 
 def test_ranking_prefers_the_smallest_of_the_best_and_distrusts_a_bad_seed():
     def trial(changes, *scores, damaged=False):
         verdicts = ["healthy" if score > 0.5 else "dying_units" for score in scores]
-        results = (Result(v, damaged, s, True, 0.0) for v, s in zip(verdicts, scores, strict=True))
+        results = (
+            SeedResult(verdict=verdict, damaged=damaged, score=score, generalises=True)
+            for verdict, score in zip(verdicts, scores, strict=True)
+        )
         return Trial(changes, dict(enumerate(results)))
 
     best_first = [
@@ -137,7 +139,7 @@ def test_ranking_prefers_the_smallest_of_the_best_and_distrusts_a_bad_seed():
         trial({"lr": 0.1}, 1.0, 1.0, 0.3),
         trial({}, math.nan, math.nan, math.nan),
     ]
-    fixes = ranked(SMALL, best_first[::-1])
+    fixes = ranked(best_first[::-1], ScoreScale())
     assert [fix.changes for fix in fixes] == [own.changes for own in best_first]
     assert [fix.works for fix in fixes] == [True] * 5 + [False] * 2
     assert fixes[5].verdict == "dying_units"
@@ -153,7 +155,7 @@ def test_every_proposal_has_words_and_code_that_runs():
         proposed = [
             change for table in proposals.PROPOSALS.values() for change in table(experiment)
         ]
-        for changes in proposed + proposals.last_round(experiment):
+        for changes in proposed + ExperimentPlanner(experiment, []).last_round():
             model = nn.Sequential(nn.Linear(4, 4))
             x = torch.rand(5, 4)
             names = {"torch": torch, "nn": nn, "F": nn.functional, "model": model, "layer": model}

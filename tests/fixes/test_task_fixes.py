@@ -14,7 +14,7 @@ from torch import nn
 
 import actlab
 from actlab import InputError, Task
-from actlab.fixes.task_proposals import TaskProposals
+from actlab.fixes.planning import TaskPlanner
 from actlab.report import tables
 from actlab.studies import parallel
 from actlab.watching import keeper
@@ -265,5 +265,5 @@ def test_the_command_runs_the_script_once_and_then_tries_fixes(tmp_path, home):
 def test_a_high_rate_does_not_make_an_ordinary_decay_a_fault(mlp, listed, decay, faults):
     model = mlp()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1.0, weight_decay=decay)
-    proposals = TaskProposals(Task(model, listed, F.cross_entropy, optimizer), [])
-    assert proposals.undone({"weight_decay": 0.0}) == faults
+    planner = TaskPlanner(Task(model, listed, F.cross_entropy, optimizer), [])
+    assert planner.faults_undone({"weight_decay": 0.0}) == faults

@@ -183,7 +183,7 @@ def test_bad_arguments_are_refused_with_the_cause(mlp, rows, listed):
 
 @pytest.mark.parametrize("can_be_sent", [True, False])
 def test_helper_processes_give_the_same_table(can_be_sent, mlp, rows, monkeypatch):
-    held = None if can_be_sent else threading.Lock()
+    held = None if can_be_sent else (number for number in range(3))
     task = Task(mlp, rows, lambda out, y: (held, F.cross_entropy(out, y))[1], steps=20)
     alone = actlab.sweep(task, lr=[0.01, 1], activation=["tanh", None])
     assert (task.sampled().source.packed is not None) == can_be_sent

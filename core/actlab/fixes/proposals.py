@@ -1,185 +1,268 @@
-"""Which changes of settings are worth trying on a run. They are guesses until they are trained."""
+"""The table of changes that are worth trying for each kind of finding, for MLPs and tasks alike.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+They are guesses until they are trained. Each entry reads an `Experiment`; for a task, that is one
+which resembles it. An entry need not check that its changes alter anything or are possible, since
+`planning` drops those that are not.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from actlab.diagnose import Finding
-from actlab.engine.spec import PopulationSpec
-from actlab.errors import InputError
 from actlab.settings.activations import recommended_init
 from actlab.settings.experiment import Experiment
 
-Changes = dict[str, Any]
+Changes = dict[str, Any]  # arguments for `replace`
 
-FIRST_ROUND = 9  # changes; on three seeds each, digits at 6×64 then takes a few seconds
 USUAL_RATE = {"sgd": 0.05, "momentum": 0.01, "rmsprop": 0.001, "adam": 0.003, "adamw": 0.003}
-ADAM = {"optimizer": "adam", "lr": USUAL_RATE["adam"]}
-BATCH_NORM = {"norm": "batch"}
+ADAM: Changes = {"optimizer": "adam", "lr": USUAL_RATE["adam"]}
+BATCH_NORM: Changes = {"norm": "batch"}
+LAYER_NORM: Changes = {"norm": "layer"}
+STANDARDISE: Changes = {"normalize": True}
 
 
 def rounded(value: float) -> float:
+    """To one significant digit, as people choose such settings."""
     return float(f"{value:.1g}")
 
 
-def _rates(e: Experiment, *times_usual: float) -> list[Changes]:
-    return [{"lr": rounded(USUAL_RATE[e.optimizer] * factor)} for factor in times_usual]
+def scaled_rates(rate: float, *factors: float) -> list[Changes]:
+    return [{"lr": rounded(rate * factor)} for factor in factors]
 
 
-def _lower_rates(e: Experiment) -> list[Changes]:
+def usual_rates(experiment: Experiment, *factors: float) -> list[Changes]:
+    """Multiples of the usual learning rate of its optimizer."""
+    return scaled_rates(USUAL_RATE[experiment.optimizer], *factors)
+
+
+def _lower_rates(experiment: Experiment) -> list[Changes]:
     """A tenth of the rate, and the usual ones. A rate that is already usual gets the tenth only."""
-    usual = _rates(e, 1, 1 / 3) if e.lr > 2 * USUAL_RATE[e.optimizer] else []
-    return [{"lr": rounded(e.lr / 10)}, *usual]
+    rates: list[Changes] = [{"lr": rounded(experiment.lr / 10)}]
+    if experiment.lr > 2 * USUAL_RATE[experiment.optimizer]:
+        rates += usual_rates(experiment, 1, 1 / 3)
+    return rates
 
 
-def _higher_rates(e: Experiment) -> list[Changes]:
-    rates: list[Changes] = [{"lr": rounded(e.lr * 10)}, *_rates(e, 1, 3)]
-    return [rate for rate in rates if rate["lr"] > e.lr]
+def _higher_rates(experiment: Experiment) -> list[Changes]:
+    rates = [*scaled_rates(experiment.lr, 10), *usual_rates(experiment, 1, 3)]
+    return [rate for rate in rates if rate["lr"] > experiment.lr]
 
 
-def steady_rate(e: Experiment) -> Changes:
-    """Without the changes of rate in mid-run; revivals stay."""
-    left = (event.model_dump(exclude_defaults=True, exclude={"lr"}) for event in e.events)
-    return {"events": [event for event in left if len(event) > 1]}
+def steady_rate(experiment: Experiment) -> Changes:
+    """Drops the changes of learning rate in mid-run. Revivals stay."""
+    events = [
+        event.model_dump(exclude_defaults=True, exclude={"lr"}) for event in experiment.events
+    ]
+    return {"events": [event for event in events if event.keys() - {"step"}]}
 
 
-def _weights(e: Experiment) -> Changes:
-    """The textbook start for the commonest activation."""
-    suited = recommended_init(max(e.activations, key=e.activations.count))
-    scaled_alike = e.init in (f"{suited}_uniform", "lsuv")
-    return {"init": e.init if scaled_alike else suited, "init_scale": 1.0}
+def textbook_weights(experiment: Experiment) -> Changes:
+    """The initialisation that suits the commonest activation, unscaled."""
+    commonest = max(experiment.activations, key=experiment.activations.count)
+    init = recommended_init(commonest)
+    if experiment.init in (f"{init}_uniform", "lsuv"):  # these give the same scale
+        init = experiment.init
+    return {"init": init, "init_scale": 1.0}
 
 
-def _starts(e: Experiment) -> list[Changes]:
-    """One setting at a time first, since either may be the only fault."""
-    both = _weights(e)
-    if e.init == "constant":
-        return [both, {"init": both["init"]}]
-    return [{"init_scale": 1.0}, {"bias": 0.0}, both]
+def better_starts(experiment: Experiment) -> list[Changes]:
+    """One setting at a time comes first, since either may be the only fault."""
+    weights = textbook_weights(experiment)
+    if experiment.init == "constant":
+        return [weights, {"init": weights["init"]}]
+    return [{"init_scale": 1.0}, {"bias": 0.0}, weights]
 
 
-def _switch(*names: str) -> list[Changes]:
-    """Other activations, each with the initialisation that suits it."""
+def other_activations(*names: str) -> list[Changes]:
+    """Each comes with the initialisation that suits it."""
     return [{"activation": name, "init": recommended_init(name)} for name in names]
 
 
-def _wider(e: Experiment) -> list[Changes]:
-    return [{"width": width} for width in (32, 64) if min(e.widths) < width / 2]
+def wider(experiment: Experiment) -> list[Changes]:
+    """Widths that more than double its narrowest layer."""
+    return [{"width": width} for width in (32, 64) if min(experiment.widths) < width / 2]
 
 
-def _longer(e: Experiment) -> Changes:
-    return {"steps": max(3 * e.steps, Experiment().steps)}
+def longer(experiment: Experiment) -> Changes:
+    return {"steps": max(3 * experiment.steps, Experiment().steps)}
 
 
-def _dying(e: Experiment) -> list[Changes]:
-    folk: list[Changes] = [{"activation": "leaky_relu"}, {"activation": "elu"}]
-    gentler: list[Changes] = [{"warmup": max(1, e.steps // 5)}, BATCH_NORM]
-    return [steady_rate(e), *_starts(e), *_wider(e), *_lower_rates(e), *folk, *gentler]
+def _for_dying_units(experiment: Experiment) -> list[Changes]:
+    return [
+        steady_rate(experiment),
+        *better_starts(experiment),
+        *wider(experiment),
+        *_lower_rates(experiment),
+        {"activation": "leaky_relu"},
+        {"activation": "elu"},
+        {"warmup": max(1, experiment.steps // 5)},
+        BATCH_NORM,
+    ]
 
 
-def _saturation(e: Experiment) -> list[Changes]:
-    return [steady_rate(e), *_starts(e), *_lower_rates(e), *_switch("relu"), BATCH_NORM]
+def _for_saturation(experiment: Experiment) -> list[Changes]:
+    return [
+        steady_rate(experiment),
+        *better_starts(experiment),
+        *_lower_rates(experiment),
+        *other_activations("relu"),
+        BATCH_NORM,
+    ]
 
 
-def _vanishing(e: Experiment) -> list[Changes]:
-    aids: list[Changes] = [BATCH_NORM, {"residual": True}, ADAM, {"lr": rounded(e.lr * 10)}]
-    return [*_starts(e), *_switch("relu", "tanh"), *aids]
+def _for_vanishing_gradients(experiment: Experiment) -> list[Changes]:
+    return [
+        *better_starts(experiment),
+        *other_activations("relu", "tanh"),
+        BATCH_NORM,
+        {"residual": True},
+        ADAM,
+        *scaled_rates(experiment.lr, 10),
+    ]
 
 
-def _exploding(e: Experiment) -> list[Changes]:
-    aids: list[Changes] = [{"clip": 1.0}, {"norm": "layer"}, {"residual": False}, *_switch("tanh")]
-    return [steady_rate(e), *_starts(e), *_lower_rates(e), *aids]
+def _for_exploding_gradients(experiment: Experiment) -> list[Changes]:
+    return [
+        steady_rate(experiment),
+        *better_starts(experiment),
+        *_lower_rates(experiment),
+        {"clip": 1.0},
+        LAYER_NORM,
+        {"residual": False},
+        *other_activations("tanh"),
+    ]
 
 
-def _slow(e: Experiment) -> list[Changes]:
-    brakes: list[Changes] = [{"clip": 0.0}, {"warmup": 0}, {"weight_decay": 0.0}, {"dropout": 0.0}]
-    rates = _higher_rates(e) if e.lr <= 3 * USUAL_RATE[e.optimizer] else _lower_rates(e)
-    return [steady_rate(e), *brakes, *rates, _longer(e), *_wider(e), *_starts(e), ADAM]
+def _for_unscaled_data(experiment: Experiment) -> list[Changes]:
+    return [STANDARDISE]
 
 
-def _less_regularised(e: Experiment) -> list[Changes]:
-    dropouts: list[Changes] = [{"dropout": 0.0}, {"dropout": min(e.dropout, 0.1)}]
-    decays: list[Changes] = [{"weight_decay": 0.0}, {"weight_decay": rounded(e.weight_decay / 100)}]
-    return [*dropouts, *decays, {"dropout": 0.0, "weight_decay": 0.0}, _longer(e), *_wider(e)]
+def _for_no_gradient(experiment: Experiment) -> list[Changes]:
+    return [*other_activations("relu", "tanh", "gelu"), *_higher_rates(experiment)[:1]]
 
 
-def _more_regularised(e: Experiment) -> list[Changes]:
-    shorter: list[Changes] = [{"steps": max(e.steps // part, 1)} for part in (5, 20)]
-    decays: list[Changes] = [{"weight_decay": decay} for decay in (0.03, 0.1)]
-    if e.optimizer == "adamw":  # its decay is multiplied by the rate
-        decays = [{"weight_decay": rounded(share / e.lr)} for share in (0.003, 0.01)]
-    smaller: list[Changes] = [{"width": 8}, {"depth": 1}]
-    return [*shorter, *decays, {"dropout": 0.5}, *smaller, {"lr": rounded(e.lr / 10)}]
+def _for_no_nonlinearity(experiment: Experiment) -> list[Changes]:
+    changes = better_starts(experiment)
+    if "leaky_relu" in experiment.activations:
+        changes.append({"leak": 0.01})
+    return [*changes, *other_activations("relu", "tanh", "gelu"), {"depth": 2 * experiment.depth}]
 
 
-# By the kind of finding, the likeliest first. Those that change nothing are dropped.
+def _for_symmetric_units(experiment: Experiment) -> list[Changes]:
+    return [*better_starts(experiment), {"dropout": 0.1}, {"width": 2 * max(experiment.widths)}]
+
+
+def _for_output_activation(experiment: Experiment) -> list[Changes]:
+    return [{"output": "auto"}, {"loss": "auto"}, *_higher_rates(experiment)[:1]]
+
+
+def _for_slow_learning(experiment: Experiment) -> list[Changes]:
+    rate_is_high = experiment.lr > 3 * USUAL_RATE[experiment.optimizer]
+    return [
+        steady_rate(experiment),
+        {"clip": 0.0},
+        {"warmup": 0},
+        {"weight_decay": 0.0},
+        {"dropout": 0.0},
+        *(_lower_rates(experiment) if rate_is_high else _higher_rates(experiment)),
+        longer(experiment),
+        *wider(experiment),
+        *better_starts(experiment),
+        ADAM,
+    ]
+
+
+def _for_bad_data(experiment: Experiment) -> list[Changes]:
+    """No setting mends the data, but a stronger network may find a link that the baselines miss."""
+    return [STANDARDISE, *wider(experiment), ADAM, longer(experiment)]
+
+
+def _for_wrong_loss(experiment: Experiment) -> list[Changes]:
+    return [{"loss": "auto"}, {"output": "auto"}]
+
+
+def _for_broken_loop(experiment: Experiment) -> list[Changes]:
+    return [steady_rate(experiment), {"warmup": 0}, *usual_rates(experiment, 1, 1 / 3)]
+
+
+def _for_over_regularised(experiment: Experiment) -> list[Changes]:
+    return [
+        {"dropout": 0.0},
+        {"dropout": min(experiment.dropout, 0.1)},
+        {"weight_decay": 0.0},
+        {"weight_decay": rounded(experiment.weight_decay / 100)},
+        {"dropout": 0.0, "weight_decay": 0.0},
+        longer(experiment),
+        *wider(experiment),
+    ]
+
+
+def _weight_decays(experiment: Experiment) -> list[Changes]:
+    """A milder and a stronger one. AdamW multiplies its decay by the learning rate."""
+    if experiment.optimizer == "adamw" and experiment.lr:
+        return [{"weight_decay": rounded(per_step / experiment.lr)} for per_step in (0.003, 0.01)]
+    return [{"weight_decay": 0.03}, {"weight_decay": 0.1}]
+
+
+def _for_overfitting(experiment: Experiment) -> list[Changes]:
+    return [
+        {"steps": max(experiment.steps // 5, 1)},
+        {"steps": max(experiment.steps // 20, 1)},
+        *_weight_decays(experiment),
+        {"dropout": 0.5},
+        {"width": 8},
+        {"depth": 1},
+        {"lr": rounded(experiment.lr / 10)},
+    ]
+
+
+def _for_collapse(experiment: Experiment) -> list[Changes]:
+    return [BATCH_NORM, {"weight_decay": 0.0}, *_lower_rates(experiment)]
+
+
+def _for_lost_plasticity(experiment: Experiment) -> list[Changes]:
+    """These keep units from going dormant as training goes on."""
+    return [
+        LAYER_NORM,
+        *_lower_rates(experiment),
+        {"activation": "leaky_relu"},
+        {"activation": "elu"},
+        _weight_decays(experiment)[0],
+    ]
+
+
+# By the kind of finding. Each lists the likeliest change first.
 PROPOSALS: dict[str, Callable[[Experiment], list[Changes]]] = {
-    "dying_units": _dying,
-    "saturation": _saturation,
-    "vanishing_gradients": _vanishing,
-    "exploding_gradients": _exploding,
-    "unscaled_data": lambda e: [{"normalize": True}],
-    "no_gradient": lambda e: [*_switch("relu", "tanh", "gelu"), *_higher_rates(e)[:1]],
-    "no_nonlinearity": lambda e: [
-        *_starts(e),
-        *([{"leak": 0.01}] if "leaky_relu" in e.activations else []),
-        *_switch("relu", "tanh", "gelu"),
-        {"depth": 2 * e.depth},
-    ],
-    "symmetric_units": lambda e: [*_starts(e), {"dropout": 0.1}, {"width": 2 * max(e.widths)}],
-    "output_activation": lambda e: [{"output": "auto"}, {"loss": "auto"}, *_higher_rates(e)[:1]],
-    "slow_learning": _slow,
-    # No setting mends the data, but a stronger network may find a link that simple fits miss.
-    "bad_data": lambda e: [{"normalize": True}, *_wider(e), ADAM, _longer(e)],
-    "wrong_loss": lambda e: [{"loss": "auto"}, {"output": "auto"}],
-    "broken_loop": lambda e: [steady_rate(e), {"warmup": 0}, *_rates(e, 1, 1 / 3)],
-    "over_regularised": _less_regularised,
-    "overfitting": _more_regularised,
-    "collapse": lambda e: [BATCH_NORM, {"weight_decay": 0.0}, *_lower_rates(e)],
+    "dying_units": _for_dying_units,
+    "saturation": _for_saturation,
+    "vanishing_gradients": _for_vanishing_gradients,
+    "exploding_gradients": _for_exploding_gradients,
+    "unscaled_data": _for_unscaled_data,
+    "no_gradient": _for_no_gradient,
+    "no_nonlinearity": _for_no_nonlinearity,
+    "symmetric_units": _for_symmetric_units,
+    "output_activation": _for_output_activation,
+    "slow_learning": _for_slow_learning,
+    "bad_data": _for_bad_data,
+    "wrong_loss": _for_wrong_loss,
+    "broken_loop": _for_broken_loop,
+    "over_regularised": _for_over_regularised,
+    "overfitting": _for_overfitting,
+    "collapse": _for_collapse,
+    "lost_plasticity": _for_lost_plasticity,
 }
 
 
-def kinds_of(findings: Sequence[Finding]) -> list[str]:
-    """The problems; on a run with none, its warnings and the wish to learn more."""
-    kinds = [f.kind for f in findings if f.severity == "problem"]
-    return kinds or [*(f.kind for f in findings if f.severity == "warning"), "slow_learning"]
+def proposals_for(experiment: Experiment, findings: Sequence[Finding]) -> list[Changes]:
+    """The changes for a run's problems. With none, those for its warnings and for learning more.
 
-
-def first_round(e: Experiment, findings: Sequence[Finding]) -> list[Changes]:
-    likely = (change for kind in kinds_of(findings) for change in PROPOSALS[kind](e))
-    return _usable(e, likely)[:FIRST_ROUND]
-
-
-def second_round(e: Experiment, leaders: Sequence[Changes]) -> list[Changes]:
-    """The changes that helped most, with a second change each, and remedies for any ailment."""
-    pairs: list[Changes] = []
-    mains = [dict([next(iter(leader.items()))]) for leader in leaders]  # its first setting
-    for leader, main in zip(leaders, mains, strict=True):
-        now = e.replace(**leader)
-        seconds = [{"lr": rounded(now.lr * 3)}, {"lr": rounded(now.lr / 3)}, *_rates(now, 1)]
-        pairs += [main | second for second in (*seconds, _longer(now), *mains)]
-    general: list[Changes] = [{"normalize": True}, {"output": "auto"}, *_starts(e), *_wider(e)]
-    general += [*_rates(e, 1), ADAM, BATCH_NORM, *_switch("gelu")]
-    return _usable(e, [*pairs, *general])
-
-
-def last_round(e: Experiment) -> list[Changes]:
-    """For a run with several faults: every setting that is off the textbook, put back at once."""
-    plain = {"normalize": True, "output": "auto", "loss": "auto", "bias": 0.0, "clip": 0.0}
-    plain |= {"warmup": 0, "weight_decay": 0.0, "dropout": 0.0, **steady_rate(e), **_weights(e)}
-    rebuilt = plain | ADAM | _switch("relu")[0] | next(iter(_wider(e)), {})
-    return _usable(e, [plain | _rates(e, 1)[0], rebuilt, rebuilt | _longer(e)])
-
-
-def _usable(e: Experiment, proposals: Iterable[Changes]) -> list[Changes]:
-    """Each different experiment once, as the settings that really change."""
-    return list({changed: change for changed, change in _valid(e, proposals) if change}.values())
-
-
-def _valid(e: Experiment, proposals: Iterable[Changes]) -> Iterator[tuple[Experiment, Changes]]:
-    for change in proposals:
-        try:
-            changed = e.replace(**change)
-            PopulationSpec.of(changed).check_resources()
-        except InputError:  # such as batch norm on batches of one, or too wide for the memory
-            continue
-        yield changed, {k: v for k, v in change.items() if getattr(changed, k) != getattr(e, k)}
+    A kind of finding that has no entry, as a note has none, is treated as slow learning.
+    """
+    kinds = [finding.kind for finding in findings if finding.severity == "problem"]
+    if not kinds:
+        kinds = [finding.kind for finding in findings if finding.severity == "warning"]
+        kinds.append("slow_learning")
+    changes = []
+    for kind in kinds:
+        changes += PROPOSALS.get(kind, _for_slow_learning)(experiment)
+    return changes

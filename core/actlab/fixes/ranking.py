@@ -1,139 +1,137 @@
-"""What came of each change on each seed, and which changes are best."""
+"""Which changes are best. The order does not depend on the scale or offset of a task's score."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
-from actlab.diagnose import SICK
 from actlab.fixes import recipes
-from actlab.fixes.proposals import Changes
-from actlab.report.outcomes import final_score
-from actlab.run import Run
+from actlab.fixes.trials import SEEDS, Trial
 from actlab.settings.experiment import SETTINGS, Experiment
-from actlab.store.format import TIE, Fix, merit
-from actlab.tasks.task import Task
+from actlab.store.format import TIE, Fix
 
-SEEDS = 3
 DEFAULTS = Experiment().settings()
-DESIGN = {name for name, own in SETTINGS.items() if own.design}
+DESIGN_SETTINGS = {name for name, setting in SETTINGS.items() if setting.design}
+
+# Of a score's unit. Closer scores differ only by rounding, which would break their tie one way
+# on one scale and the other way on another. It is irrational, so that no share of examples falls
+# exactly between two of its multiples.
+RESOLUTION = math.pi * 1e-6
 
 
 @dataclass(frozen=True)
-class Result:
-    """One change on one seed."""
+class ScoreScale:
+    """Makes scores comparable with `TIE`, which is meant for an accuracy or an R².
 
-    verdict: str
-    damaged: bool  # healthy, with a warning
-    score: float  # NaN if it diverged
-    generalises: bool  # it learnt, and on held-out rows it beats a constant guess
-    shortfall: float  # its loss above the better simple fit's, over a constant guess's
-    loss: float = np.nan
+    Any other score gets its `unit` from the trials: what the best of them gained over the best
+    untrained model. For an accuracy or an R², that would come to about 1. The worst trial has no
+    say, since one exploded loss would make all the others tie.
+    """
 
+    is_known: bool = True  # whether the scores are accuracies or R², and are used as they are
+    unit: float = 1.0
+    best: float = 0.0
+    diverged_score: float = 0.0  # what a seed that diverged counts as in a mean
 
-@dataclass(eq=False)
-class Trial:
-    """One change, on the seeds that have finished."""
+    @classmethod
+    def of(cls, trials: Sequence[Trial]) -> Self:
+        results = [result for trial in trials for result in trial.results.values()]
+        if not results or any(result.score_has_scale for result in results):
+            return cls()
+        scores = [result.score for result in results] + [trial.early_score for trial in trials]
+        scores = list(filter(math.isfinite, scores))
+        best, worst = max(scores, default=0.0), min(scores, default=0.0)
+        starts = filter(math.isfinite, (result.starting_score for result in results))
+        start = max(starts, default=worst)
+        if math.isclose(start, best):  # nothing has learnt
+            start = worst
+        unit = 1.0 if math.isclose(start, best) else abs(best - start)
+        return cls(is_known=False, unit=unit, best=best, diverged_score=worst)
 
-    changes: Changes
-    results: dict[int, Result] = field(default_factory=dict)  # by the seed's position
-    undone: int = 0  # how many faults, of those that were seen in a task's code or data
-    early: float = -np.inf  # its score after a part of its steps
-    note: str = ""
-    refused: bool = False
+    def standardised(self, score: float) -> float:
+        if self.is_known or not math.isfinite(score):
+            return score
+        return float(np.round((score - self.best) / self.unit / RESOLUTION)) * RESOLUTION
 
-    def leave_out(self, reason: object) -> None:
-        self.results, self.refused = {}, True
-        self.note = f"Left out: {reason}"
+    def merit(self, trial: Trial) -> float:
+        return self.standardised(trial.merit)
 
-    @property
-    def scores(self) -> np.ndarray:
-        return np.array([result.score for _, result in sorted(self.results.items())])
-
-    @property
-    def merit(self) -> float:
-        return merit(self.scores.tolist())
-
-    @property
-    def sound(self) -> bool:
-        results = self.results.values()
-        return bool(results) and all(r.verdict not in SICK and r.generalises for r in results)
-
-    @property
-    def damaged(self) -> bool:
-        results = self.results.values()
-        return all(r.verdict == "healthy" for r in results) and any(r.damaged for r in results)
-
-    @property
-    def shortfall(self) -> float:
-        return max(result.shortfall for result in self.results.values())
-
-    @property
-    def size(self) -> tuple[int, ...]:
-        """Smaller is: fewer settings, then keeping the design, then going back to defaults."""
-        novel = sum(value not in (None, DEFAULTS.get(name)) for name, value in self.changes.items())
-        return len(self.changes), sum(name in DESIGN for name in self.changes), novel
+    def early_score(self, trial: Trial) -> float:
+        return self.standardised(trial.early_score)
 
 
-def result_of(run: Run) -> Result:
-    end = run.recording.frames[-1].value
-    constant, score = end("constant_loss"), final_score(run)
-    simple = np.fmin(np.fmin(end("linear_loss"), end("neighbour_loss")), constant)
-    # R² is the held-out loss itself. Cross-entropy there rises with confidence, and says less.
-    loss = end("loss") if run.recording.setup.classes else max(end("loss"), end("val_loss"))
-    guess = constant if constant > 0 else run.recording.frames[0].value("val_loss")
-    beats_guess = end("val_score") > end("val_constant_score") or end("val_loss") < guess
-    if np.isnan(score) and run.status != "diverged":  # a task whose outputs have no usual score
-        score = -end("val_loss")
-    # Where no baseline or not every layer can be had, held-out rows have to speak alone.
-    learnt = run.learning == "learnt" or (run.learning == "unknown" and run.recording.setup.watched)
-    return Result(
-        run.verdict,
-        run.state == "damaged",
-        score,
-        learnt and beats_guess,
-        np.nan_to_num((loss - simple) / max(constant, 1e-30), nan=np.inf),
-        end("loss"),
-    )
+def by_merit(trials: Sequence[Trial], scale: ScoreScale) -> list[Trial]:
+    """Best first. The changes settle ties, so the order in which trials finish does not matter."""
+
+    def key(trial: Trial) -> tuple:
+        return -scale.merit(trial), -scale.early_score(trial), _size(trial), repr(trial.changes)
+
+    return sorted(trials, key=key)
 
 
-def best_first(trial: Trial) -> tuple[float, float, tuple[int, ...], str]:
-    """The name settles ties, so that the order in which trials finish changes nothing."""
-    return -trial.merit, -trial.early, trial.size, repr(trial.changes)
+def by_rank(trials: Sequence[Trial], scale: ScoreScale, seeds: int = SEEDS) -> list[Trial]:
+    """Those that work on so many seeds come first, by merit.
+
+    Among those that tie with the best, the first are those that undo the most faults, then those
+    that leave no damage, and then the smallest.
+    """
+    working = _working(trials, scale, seeds)
+    best_merit = max(map(scale.merit, working), default=math.inf)
+    tied, others_working, failed = [], [], []
+    for trial in by_merit(trials, scale):
+        margin = 2 * TIE if trial.faults_undone else TIE
+        if trial not in working:
+            failed.append(trial)
+        elif scale.merit(trial) >= best_merit - margin:
+            tied.append(trial)
+        else:
+            others_working.append(trial)
+    tied.sort(key=lambda trial: (-trial.faults_undone, trial.damaged, _size(trial)))
+    failed.sort(key=lambda trial: trial.refused)
+    return tied + others_working + failed
 
 
-def ranked(subject: Experiment | Task, done: list[Trial], seeds: int = SEEDS) -> list[Fix]:
-    """Those that work on so many seeds come first. Among those that tie with the best, so do those
-    that undo a fault, those that leave no damage, and then the smallest."""
-    control = max((trial.merit for trial in done if not trial.changes), default=-np.inf)
-    confirmed = [trial for trial in done if len(trial.results) >= seeds]
-    working = [trial for trial in confirmed if trial.sound and trial.merit >= control - TIE]
-    best = max((trial.merit for trial in working), default=np.inf)
-    tied = [own for own in working if own.merit >= best - TIE * (1 + bool(own.undone))]
-
-    def place(own: Trial) -> tuple:
-        among_tied = (0, -own.undone, own.damaged, own.size) if own in tied else (1,)
-        return own not in working, among_tied, own.refused
-
-    order = sorted(sorted(done, key=best_first), key=place)
-    return [_fix(subject, trial, trial in working) for trial in order]
+def ranked(trials: Sequence[Trial], scale: ScoreScale) -> list[Fix]:
+    """The trials as the user gets them, best first."""
+    working = _working(trials, scale, SEEDS)
+    return [_fix(trial, scale, works=trial in working) for trial in by_rank(trials, scale)]
 
 
-def _fix(subject: Experiment | Task, trial: Trial, works: bool) -> Fix:
-    verdicts = Counter(result.verdict for _, result in sorted(trial.results.items()))
-    if len(verdicts) > 1:  # it is not healthy if it failed on any seed
-        del verdicts["healthy"]
-    scores = trial.scores
-    untrained = "refused" if trial.refused else "undetermined"
+def _working(trials: Sequence[Trial], scale: ScoreScale, seeds: int) -> list[Trial]:
+    """Those that are sound on so many seeds, and no worse than the control."""
+    controls = [trial for trial in trials if not trial.changes]
+    needed = max(map(scale.merit, controls), default=-math.inf) - TIE
+    return [
+        trial
+        for trial in trials
+        if len(trial.results) >= seeds and trial.sound and scale.merit(trial) >= needed
+    ]
+
+
+def _size(trial: Trial) -> tuple[int, int, int]:
+    """Smaller is: fewer settings, then keeping the design, then going back to defaults."""
+    changes = trial.changes
+    redesigned = sum(name in DESIGN_SETTINGS for name in changes)
+    not_default = sum(value not in (None, DEFAULTS.get(name)) for name, value in changes.items())
+    return len(changes), redesigned, not_default
+
+
+def _fix(trial: Trial, scale: ScoreScale, *, works: bool) -> Fix:
+    mean_score = math.nan
+    if not np.isnan(trial.scores).all():
+        mean_score = np.nan_to_num(trial.scores, nan=scale.diverged_score).mean()
     return Fix(
         changes=trial.changes,
         label=recipes.label(trial.changes),
-        val_score=np.nan if np.isnan(scores).all() else np.nan_to_num(scores).mean(),
-        scores=tuple(scores),
-        verdict=verdicts.most_common(1)[0][0] if verdicts else untrained,
+        val_score=mean_score,
+        scores=tuple(trial.scores),
+        verdict=trial.verdict,
         damaged=trial.damaged,
         works=works,
-        code="" if trial.refused else recipes.code(subject.replace(**trial.changes), trial.changes),
+        code="" if trial.refused else trial.code,
         note=trial.note,
-        undoes_fault=bool(trial.undone),
+        undoes_fault=bool(trial.faults_undone),
+        tie=TIE * scale.unit,
     )

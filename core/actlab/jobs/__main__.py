@@ -18,6 +18,7 @@ from typing import Any
 from actlab.errors import InputError
 from actlab.jobs import kinds
 from actlab.jobs.kinds import JOBS, Controls
+from actlab.studies import parallel
 from actlab.studies.train import cancelled
 
 _answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -58,6 +59,7 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     sys.argv = sys.argv[1:]  # a task's file finds itself there, with no arguments
     kinds.task_file = Path(sys.argv[0]) if any(sys.argv) else None
+    parallel.is_our_process = True
     gc.freeze()
     _answer(ready=True)
     for line in orders:

@@ -8,11 +8,12 @@ from rich.console import Console
 from rich.progress import Progress
 
 from actlab.errors import InputError
+from actlab.fixes.planning import FIRST_ROUND_OF_TASK
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
 from actlab.store.format import Fix
-from actlab.studies.search import ExperimentSearch, Search
-from actlab.studies.task_search import TaskSearch
+from actlab.studies import parallel
+from actlab.studies.search import Search, Subject
 
 
 def try_fixes(
@@ -25,15 +26,20 @@ def try_fixes(
 
     After about `seconds` it returns what it has. `progress` is called with the number of trainings
     done and the number planned so far; without it, a terminal or a notebook shows a bar.
+    The trials of a task or a watched run are trained in other processes.
     """
-    search, fixes = _search(run, seconds), list[Fix]()
-    with Progress(console=Console(stderr=True), transient=True, disable=bool(progress)) as bar:
+    is_positive = isinstance(seconds, int | float) and seconds > 0
+    if seconds is not None and not is_positive:
+        raise InputError(f"seconds: should be a positive number (got {seconds!r:.40})")
+    search = Search(run, _subject_of(run), seconds or math.inf)
+    bar = Progress(console=Console(stderr=True), transient=True, disable=bool(progress))
+    with bar, closing(_rankings(run, search)) as rankings:
         line = bar.add_task("Trying fixes", total=None)
-        for fixes in _rankings(run, search):  # noqa: B007
-            bar.update(line, completed=search.done, total=search.planned)
+        for _ in rankings:
+            bar.update(line, completed=search.trainings_done, total=search.trainings_planned)
             if progress:
-                progress(search.done, search.planned)
-    return fixes
+                progress(search.trainings_done, search.trainings_planned)
+    return run.fixes
 
 
 def trials(run: Run) -> Generator[list[Fix], None, None]:
@@ -41,21 +47,30 @@ def trials(run: Run) -> Generator[list[Fix], None, None]:
 
     The last ranking is kept with the run.
     """
-    return _rankings(run, _search(run, None))
+    return _rankings(run, Search(run, _subject_of(run), math.inf))
 
 
-def _search(run: Run, seconds: float | None) -> Search:
-    if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
-        raise InputError(f"seconds: should be a positive number (got {seconds!r:.40})")
+def _subject_of(run: Run) -> Subject:
+    """What the trials change. Raises `InputError` at once if that cannot be trained again."""
     if isinstance(run.experiment, Experiment):
-        return ExperimentSearch(run, run.experiment, seconds or math.inf)
-    return TaskSearch(run, run.task(), seconds or math.inf)
+        run.split()  # raises if its data file has changed
+        return run.experiment
+    task = run.task()
+    parallel.start_helpers(task, FIRST_ROUND_OF_TASK)
+    task = task.sampled()
+    parallel.check_trials_possible(task)
+    return task
 
 
 def _rankings(run: Run, search: Search) -> Generator[list[Fix], None, None]:
-    with closing(search.rounds()) as rounds:
-        for _ in rounds:
-            if fixes := search.ranking():
-                yield fixes
-    run.keep_fixes(fixes := search.ranking(final=True))
+    try:
+        with closing(search.updates()) as updates:
+            for _ in updates:
+                fixes = search.ranking()
+                if fixes:
+                    yield fixes
+    finally:
+        parallel.release_gpu(search.subject)
+    fixes = search.final_ranking()
+    run.keep_fixes(fixes)
     yield fixes

@@ -1,22 +1,19 @@
-"""The one way to train many runs: in cache-sized populations, on every core or on Dask."""
+"""The one way to train many runs: cuts them into chunks, and decides where those are trained.
+
+MLPs train in this process and in helpers. A task runs a user's code, which draws from the global
+random generators and may print or write files, so it trains in confined helpers only.
+"""
 
 import math
-import os
-import threading
-import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain, islice
-from multiprocessing.shared_memory import ShareableList
 from typing import Any, TypeVar
 
 import loky
-import psutil
-from loky.process_executor import ShutdownExecutorError
+import torch
 
 from actlab import data
 from actlab.engine.spec import PopulationSpec
@@ -25,95 +22,108 @@ from actlab.machine import shared_memory_left
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
 from actlab.settings.task import AnySettings
-from actlab.studies.train import cancelled, check_cancelled, train_together
+from actlab.studies import pools
+from actlab.studies.helpers import HELPER_BYTES, can_start_helpers, shared_helpers
+from actlab.studies.pools import Chunk, Dispatcher, Pool, Work
+from actlab.studies.train import train_together
 from actlab.tasks.task import Task
-from actlab.threads import threads
+from actlab.threads import allowed_threads, threads
 
-WORKER_BYTES = 1 << 30  # set aside for each process: torch itself takes a third of this
-ANY = 1 << 30  # members
-IDLE_SECONDS = 120  # after which a helper process leaves
-LOST = (loky.BrokenProcessPool, ShutdownExecutorError)  # a helper was killed, or its pool replaced
+UNLIMITED = 1 << 30  # members of a population
+CRASHED = "the process that trained it died twice, as when it runs out of memory"
 
 T = TypeVar("T")
 Numbered = tuple[int, AnySettings]
-Chunk = dict[int, AnySettings]  # of one spec, or one task; by position in the whole job
+
+# The dashboard's worker sets this. It is our own process, so it trains tasks itself as well, and
+# its first result does not wait for a helper to start.
+is_our_process = False
 
 
 def cores() -> int:
-    return max(1, min(loky.cpu_count(), shared_memory_left() // WORKER_BYTES))
+    """How many processes may train at once, given the cores and the memory that is left."""
+    return max(1, min(loky.cpu_count(), shared_memory_left() // HELPER_BYTES))
 
 
 def train_many(
     numbered: Iterable[Numbered],
     summarise: Callable[[Run], Any] | None = None,
     *,
-    most: int = ANY,
-    first: int = ANY,
+    most: int = UNLIMITED,
+    first: int = UNLIMITED,
     helpers: bool = True,
     scheduler: str | None = None,
     train: Callable[[list[Any]], list[Any]] = train_together,
     deadline: float = math.inf,
+    trials: bool = False,
 ) -> Generator[dict[int, Any], None, None]:
-    """Runs or their summaries by number, as they finish. Closing the iterator cancels the rest,
-    and so does reaching `deadline`, a time of `time.monotonic`.
+    """Yields runs or their summaries by number, as they finish.
 
-    Up to `most` train together. All see one version of a data file, or else it is refused.
+    `most` and `first` are as for `chunks`, and the rest as for `parallel_map`. All runs see one
+    version of a data file, or else the study is refused.
     """
-    work = partial(_train_chunk, summarise, train, versions := dict[str, str]())
+    data_versions: dict[str, str] = {}
     return parallel_map(
-        work,
-        chunks(_pinning(numbered, versions), most, first),
+        partial(_train_chunk, summarise, train, data_versions),
+        chunks(_noting_data_versions(numbered, data_versions), most, first),
         helpers=helpers,
         scheduler=scheduler,
         deadline=deadline,
+        trials=trials,
     )
 
 
-def _pinning(numbered: Iterable[Numbered], versions: dict[str, str]) -> Iterator[Numbered]:
-    """Notes what each data file holds when it is first met."""
+def _noting_data_versions(
+    numbered: Iterable[Numbered], data_versions: dict[str, str]
+) -> Iterator[Numbered]:
+    """Gives each data file its full path, and notes what it holds when it is first met."""
     for index, experiment in numbered:
-        for name in {*(located := experiment.located()).files} - versions.keys():
-            versions[name] = data.version(name)
+        located = experiment.located()
+        for file in located.files:
+            if file not in data_versions:
+                data_versions[file] = data.version(file)
         yield index, located
 
 
 def _train_chunk(
-    summarise: Callable[[Run], Any] | None, train: Any, versions: dict[str, str], chunk: Chunk
-) -> Any:
-    def check_data() -> None:
-        for name in {name for experiment in chunk.values() for name in experiment.files}:
-            if data.version(name) != versions[name]:
-                raise InputError(f"{name} has changed since this study began. Start it again.")
+    summarise: Callable[[Run], Any] | None,
+    train: Callable[[list[Any]], list[Any]],
+    data_versions: dict[str, str],
+    chunk: Chunk,
+) -> dict[int, Any]:
+    _check_data_unchanged(chunk, data_versions)
+    results = train(list(chunk.values()))
+    _check_data_unchanged(chunk, data_versions)
+    if summarise:
+        results = [summarise(run) for run in results]
+    return dict(zip(chunk, results, strict=True))
 
-    check_data()
-    runs = train(list(chunk.values()))
-    check_data()
-    return dict(zip(chunk, map(summarise, runs) if summarise else runs, strict=True))
+
+def _check_data_unchanged(chunk: Chunk, data_versions: dict[str, str]) -> None:
+    for file in {file for experiment in chunk.values() for file in experiment.files}:
+        if data.version(file) != data_versions[file]:
+            raise InputError(f"{file} has changed since this study began. Start it again.")
 
 
-def chunks(numbered: Iterable[Numbered], most: int = ANY, first: int = ANY) -> Iterator[Chunk]:
-    """Populations that fit the cache, of at most `most` members, made as they are needed. A small
-    `first` one gives an early result."""
-    waiting: dict[PopulationSpec, Chunk] = defaultdict(dict)
+def chunks(
+    numbered: Iterable[Numbered], most: int = UNLIMITED, first: int = UNLIMITED
+) -> Iterator[Chunk]:
+    """Groups MLPs into populations that fit the cache, as they are needed. A task is alone.
+
+    A population has up to `most` members. A small `first` one gives an early result.
+    """
+    unfilled: dict[PopulationSpec, Chunk] = defaultdict(dict)
+    size = min(first, most)
     for index, experiment in numbered:
         if not isinstance(experiment, Experiment):
             yield {index: experiment}
             continue
         spec = PopulationSpec.of(experiment)
-        waiting[spec][index] = experiment
-        if len(waiting[spec]) >= min(most, first, spec.members_in_cache):
-            first = most
-            yield waiting.pop(spec)
-    yield from waiting.values()
-
-
-@dataclass(eq=False)
-class Pool:
-    """Somewhere to train chunks."""
-
-    submit: Callable[[Chunk], Future]
-    size: Callable[[], int]  # how many it should have in flight now
-    starting: Sequence[Future] = ()  # its size grows when one of these is done
+        unfilled[spec][index] = experiment
+        if len(unfilled[spec]) >= min(size, spec.members_in_cache):
+            size = most
+            yield unfilled.pop(spec)
+    yield from unfilled.values()
 
 
 def parallel_map(
@@ -123,127 +133,121 @@ def parallel_map(
     helpers: bool = True,
     scheduler: str | None = None,
     deadline: float = math.inf,
+    trials: bool = False,
 ) -> Generator[T, None, None]:
-    """The result of `work` on each chunk, as they finish."""
+    """Yields the result of `work` on each chunk, as they finish.
+
+    Closing the iterator cancels the rest, and so does reaching `deadline`, a time of
+    `time.monotonic`. `scheduler` is the address of a Dask scheduler.
+
+    A task that cannot be sent trains in the caller's own thread, unless these are `trials`, which
+    never run in a user's process. A trial that kills its helper has an `InputError` as its result.
+    """
     jobs = iter(jobs)
-    first = list(islice(jobs, 2))
-    members = [own for chunk in first for own in chunk.values()]
-    count = cores() - 1 if helpers and len(first) > 1 and all(map(_can_share, members)) else 0
-    if count or scheduler:  # other processes have the other cores
-        work = partial(_on_one_thread, work)
+    first_jobs = list(islice(jobs, 2))
+    members = [member for chunk in first_jobs for member in chunk.values()]
+    task = members[0] if members and isinstance(members[0], Task) else None
+    fallback = None
     with ExitStack() as stack:
-        pools = [stack.enter_context(_dask(work, scheduler) if scheduler else _this_process(work))]
-        if count and not scheduler:
-            pools.append(stack.enter_context(_helpers(work, count)))
-        yield from _window(pools, chain(first, jobs), deadline)
+        if scheduler:
+            if task is not None:
+                task.source.to_bytes()  # Dask's own error would not say what cannot be sent
+            cluster = pools.dask_cluster(partial(_on_threads, 1, work), scheduler)
+            chosen = [stack.enter_context(cluster)]
+        elif task is None or is_our_process:
+            wants_help = helpers and len(first_jobs) > 1 and all(map(_can_share, members))
+            count = cores() - 1 if wants_help else 0
+            chosen = _this_process_and_helpers(stack, work, count, task)
+        elif trials or (helpers and _can_send(task)):
+            first_jobs += islice(jobs, cores())
+            chosen = _confined_helpers(stack, work, task, len(first_jobs))
+            if not trials:
+                fallback = pools.callers_thread(work)
+                stack.callback(release_gpu, task)
+        else:
+            chosen = [pools.callers_thread(work)]
+        on_crash = _crash_as_result if trials else _raise_crash
+        dispatcher = Dispatcher(chosen, chain(first_jobs, jobs), on_crash, fallback)
+        yield from dispatcher.results(deadline)
 
 
-def _can_share(experiment: AnySettings) -> bool:
-    """Whether other processes on this computer can help with it."""
-    if isinstance(experiment, Task):
-        return experiment.place.type == "cpu" and experiment.source.packed is not None
-    return experiment.device == "cpu"
+def start_helpers(subject: AnySettings, trainings: int) -> None:
+    """Starts a task's helpers ahead of its study, since each takes seconds to import torch."""
+    if isinstance(subject, Task) and not is_our_process and can_start_helpers():
+        for helper in shared_helpers(_helper_count(subject, trainings), confined=True):
+            helper.start()
 
 
-def _on_one_thread(work: Callable[[Chunk], T], chunk: Chunk) -> T:
-    with threads(1):
+def check_trials_possible(task: Task) -> None:
+    """Raises `InputError` if the task's trials would have to run in the user's process."""
+    if is_our_process:
+        return
+    if not can_start_helpers():
+        raise InputError("trials run in other processes, which a daemonic process cannot start")
+    task.source.to_bytes()
+
+
+def release_gpu(subject: AnySettings) -> None:
+    """After a study on a GPU its helper exits, since an idle one would hold on to GPU memory."""
+    if isinstance(subject, Task) and subject.place.type != "cpu" and not is_our_process:
+        (helper,) = shared_helpers(1, confined=True)
+        helper.close()
+
+
+def _can_send(task: Task) -> bool:
+    return can_start_helpers() and task.source.packed is not None
+
+
+def _can_share(member: AnySettings) -> bool:
+    """Whether helpers can train it side by side with this process."""
+    if isinstance(member, Task):
+        return member.place.type == "cpu" and _can_send(member)
+    return member.device == "cpu" and can_start_helpers()
+
+
+def _helper_count(task: Task, trainings: int) -> int:
+    return min(cores(), trainings) if task.place.type == "cpu" else 1
+
+
+def _this_process_and_helpers(
+    stack: ExitStack, work: Work, count: int, task: Task | None
+) -> list[Pool]:
+    if not count:
+        return [stack.enter_context(pools.background_thread(work))]
+    work = partial(_on_threads, 1, work)  # the other processes have the other cores
+    this_process = stack.enter_context(pools.background_thread(work))
+    if task is not None:
+        work = partial(_with_default_dtype, task.source.default_dtype, work)
+    helpers = shared_helpers(count, confined=task is not None)
+    return [this_process, *stack.enter_context(pools.helper_pools(work, helpers, expendable=True))]
+
+
+def _confined_helpers(stack: ExitStack, work: Work, task: Task, trainings: int) -> list[Pool]:
+    helpers = shared_helpers(_helper_count(task, trainings), confined=True)
+    # The thread count changes how sums round, so it does not depend on the number of trainings.
+    has_all_cores = _helper_count(task, UNLIMITED) == 1
+    work = partial(_on_threads, allowed_threads() if has_all_cores else 1, work)
+    work = partial(_with_default_dtype, task.source.default_dtype, work)
+    # A loader may read files by relative paths in compiled code, as OpenCV and HDF5 do.
+    enter_scratch = task.source.is_in_memory
+    helping = pools.helper_pools(work, helpers, expendable=False, enter_scratch=enter_scratch)
+    return stack.enter_context(helping)
+
+
+def _on_threads(count: int, work: Work, chunk: Chunk) -> Any:
+    with threads(count):
         return work(chunk)
 
 
-def _window(pools: list[Pool], jobs: Iterator[Chunk], deadline: float) -> Iterator[Any]:
-    """Keeps each pool just busy, so that memory stays flat however many chunks there are."""
-    flying: dict[Future, tuple[Pool, Chunk]] = {}
-    again: deque[Chunk] = deque()  # those of a pool that was lost
-    while time.monotonic() < deadline:
-        starting = [future for pool in pools for future in pool.starting if not future.done()]
-        for pool in pools:
-            for _ in range(pool.size() - sum(own is pool for own, _ in flying.values())):
-                if chunk := again.popleft() if again else next(jobs, None):
-                    flying[pool.submit(chunk)] = pool, chunk
-        if not flying:
-            return
-        done, _ = wait([*flying, *starting], timeout=0.2, return_when=FIRST_COMPLETED)
-        check_cancelled()
-        for future in [future for future in flying if future in done]:
-            pool, chunk = flying.pop(future)
-            if isinstance(future.exception(), LOST):
-                pools = [other for other in pools if other is not pool]
-                again.append(chunk)
-            else:
-                yield future.result()
+def _with_default_dtype(dtype: torch.dtype, work: Work, chunk: Chunk) -> Any:
+    """Only for a helper, since the setting is that of the whole process."""
+    torch.set_default_dtype(dtype)
+    return work(chunk)
 
 
-@contextmanager
-def _this_process(work: Callable[[Chunk], Any]) -> Iterator[Pool]:
-    """It works too, so a short job never waits for helpers to import torch."""
-    stop = threading.Event()
-    with ThreadPoolExecutor(1, initializer=cancelled.set, initargs=(stop.is_set,)) as thread:
-        try:
-            yield Pool(lambda chunk: thread.submit(work, chunk), lambda: 1)
-        finally:
-            stop.set()
+def _crash_as_result(chunk: Chunk) -> dict[int, InputError]:
+    return dict.fromkeys(chunk, InputError(CRASHED))
 
 
-@contextmanager
-def _helpers(work: Callable[[Chunk], Any], count: int) -> Iterator[Pool]:
-    """Other jobs share these processes, so they are told to stop, and never killed."""
-    executor = loky.get_reusable_executor(
-        count,
-        timeout=IDLE_SECONDS,
-        initializer=_leave_with,
-        initargs=(os.getpid(),),
-        # By default loky takes 300 MB for a leak, warns and restarts. A task's data is that much.
-        env={"LOKY_MAX_MEMORY_LEAK_SIZE": str(2 * WORKER_BYTES)},
-    )
-
-    def submit(*call: Any) -> Future:
-        try:
-            return executor.submit(*call)
-        except RuntimeError:
-            lost: Future = Future()
-            lost.set_exception(ShutdownExecutorError())
-            return lost
-
-    started = [submit(os.getpid) for _ in range(count)]
-    stop = ShareableList([False])
-    with closing(stop.shm):
-        try:
-            task = partial(submit, _until_stopped, stop.shm.name, work)
-            yield Pool(task, lambda: sum(future.done() for future in started), started)
-        finally:
-            stop[0] = True
-            stop.shm.unlink()
-
-
-def _until_stopped(flag: str, work: Callable[[Chunk], T], chunk: Chunk) -> T:
-    stop: ShareableList[bool] = ShareableList(name=flag)
-    with closing(stop.shm):
-        cancelled.set(lambda: stop[0])
-        return work(chunk)
-
-
-def _leave_with(parent: int) -> None:
-    def wait_and_leave() -> None:
-        with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(parent)
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                threading.Event().wait(0.5)
-        os._exit(0)
-
-    threading.Thread(target=wait_and_leave, daemon=True).start()
-
-
-@contextmanager
-def _dask(work: Callable[[Chunk], Any], scheduler: str) -> Iterator[Pool]:
-    """Dask itself runs a lost worker's chunks again."""
-    try:
-        from distributed import Client
-    except ImportError:
-        raise InputError('scheduler: needs Dask; run pip install "dask[distributed]"') from None
-    try:
-        client = Client(scheduler, timeout=10, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"scheduler: cannot reach {scheduler} ({error})") from None
-    with client:
-        submit = partial(client.get_executor(pure=False).submit, work)
-        yield Pool(submit, lambda: 2 * max(1, sum(client.nthreads().values())))
+def _raise_crash(chunk: Chunk) -> None:
+    raise InputError(f"{next(iter(chunk.values())).describe()}: {CRASHED}")

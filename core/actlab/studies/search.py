@@ -1,120 +1,336 @@
-"""The rounds of `try_fixes`: which changes are trained, for how long, and on how many seeds."""
+"""The search of `try_fixes`: which changes are trained, for how long, and on how many seeds."""
 
+import math
 import time
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+from actlab.diagnose import SICK, Finding
 from actlab.errors import InputError
-from actlab.fixes import proposals
+from actlab.fixes import thresholds
+from actlab.fixes.control import difference_from_run, loop_fault
+from actlab.fixes.planning import Candidate, Round, plan
 from actlab.fixes.proposals import Changes
-from actlab.fixes.ranking import SEEDS, Result, Trial, best_first, ranked, result_of
+from actlab.fixes.ranking import ScoreScale, by_merit, by_rank, ranked
+from actlab.fixes.trials import SEEDS, SeedResult, Trial, result_of
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
-from actlab.store.format import OUT_OF_TIME, Fix
+from actlab.store.format import OUT_OF_TIME, TIE, Fix
 from actlab.studies.parallel import train_many
-from actlab.studies.train import train_for_verdicts
+from actlab.studies.train import check_cancelled, train_for_verdicts
 from actlab.tasks.task import Task
+from actlab.tasks.training import TaskTraining
 
-CONVINCING = 0.05  # of a constant guess's loss: how far above the simple fits a fix may end
-LEADERS = 2  # changes that a second round builds on
+LEADERS = 2  # changes that a second round builds on, and that are confirmed at a time
+CONFIRMING_TURNS = 3  # at most, as leaders fall behind on further seeds
+POPULATION = 3 * SEEDS  # MLPs that train together, at most, so that results come in as it goes
 
-S = TypeVar("S", Experiment, Task)
-Updates = Generator[None, None, None]  # whenever a training has finished
+# Screening trains every change for a part of the steps, and drops most of them.
+SCREENING_DIVISOR = 4  # of the steps
+SCREENING_STEPS_MIN = 50
+SCREENING_SHARE = 0.8  # of the time for searching
+KEPT_BY_SCORE = 3  # changes that go on
+KEPT_BY_FAULTS = 2  # changes that go on because they undo the most faults
+
+NOTHING_HELD_OUT = "No rows could be held out, so these scores are on the training data."
+
+Subject = Experiment | Task
+Updates = Generator[None, None, None]  # yields whenever a training has finished
 
 
-class Search(Generic[S]):
-    """Trials of changes to one experiment or task. The first seed is its own."""
+@dataclass(frozen=True, kw_only=True)
+class Strategy:
+    """All that differs between the search for an MLP and that for a task."""
 
-    def __init__(self, run: Run, subject: S, seconds: float) -> None:
-        self.run, self.seconds, self._began = run, seconds, time.monotonic()
-        self.subject: S = subject
-        self.trials: list[Trial] = []
-        self.done = self.planned = 0  # trainings
+    control_seeds: int  # on which the control is trained before anything else
+    first_seeds: int  # on which a change is trained; the leaders get the others later
+    screens: bool  # whether most changes are dropped after a part of their steps
+    searching_share: float  # of a time budget; the rest is for confirming
+    order_leaders: Callable[[Sequence[Trial], ScoreScale], list[Trial]]
+    is_good_enough: Callable[[Trial, ScoreScale], bool]  # for a sound change to end the search
 
-    def rounds(self) -> Updates:
-        raise NotImplementedError
 
-    def ranking(self, *, final: bool = False) -> list[Fix]:
-        """Until it is final, a change that is still in training is not in it."""
-        for trial in self.trials if final else ():
-            if len(trial.results) < SEEDS and not trial.note:
-                late = self._spent(1) or not trial.results
-                trial.note = OUT_OF_TIME if late else "Tried on one seed only"
-        return ranked(self.subject, [t for t in self.trials if len(t.results) == SEEDS or t.note])
+def _nears_the_baselines(trial: Trial, scale: ScoreScale) -> bool:
+    return trial.shortfall <= thresholds.SHORTFALL_MAX
 
-    def _add(self, changes: Iterable[Changes]) -> list[Trial]:
-        fresh = []
-        for change in changes:
-            if all(change != trial.changes for trial in self.trials):
-                fresh.append(Trial(change))
-                self.trials.append(fresh[-1])
-        return fresh
 
-    def _spent(self, share: float) -> bool:
-        return time.monotonic() - self._began > share * self.seconds
+def _is_near_perfect(trial: Trial, scale: ScoreScale) -> bool:
+    """Nobody knows how high a task's own score can go, so none of those is ever enough."""
+    return scale.is_known and trial.merit >= thresholds.NEAR_PERFECT_SCORE
 
-    def _train(
-        self, members: Sequence[S], train: Callable, take: Callable[[int, Any], None], share: float
-    ) -> Updates:
-        """Until all are done, or that share of the time is spent."""
-        self.planned += len(members)
-        deadline = self._began + share * self.seconds
-        finishing = train_many(enumerate(members), most=3 * SEEDS, train=train, deadline=deadline)
-        with closing(finishing):
-            for results in finishing:
-                for index, result in results.items():
-                    take(index, result)
-                self.done += len(results)
-                yield
 
-    def _on_seeds(self, trials: Sequence[Trial], seeds: range, share: float = 1) -> Updates:
-        wanted = [(t, offset) for t in trials for offset in seeds if offset not in t.results]
+# A population makes more seeds cheap, so every change is trained to the end on all of them.
+FOR_MLPS = Strategy(
+    control_seeds=0,
+    first_seeds=SEEDS,
+    screens=False,
+    searching_share=1.0,
+    order_leaders=by_merit,
+    is_good_enough=_nears_the_baselines,
+)
+# Each training is dear. Few changes are trained to the end, and only the leaders get all the seeds.
+FOR_TASKS = Strategy(
+    control_seeds=2,
+    first_seeds=1,
+    screens=True,
+    searching_share=0.65,
+    order_leaders=partial(by_rank, seeds=1),
+    is_good_enough=_is_near_perfect,
+)
+
+
+class Search:
+    """Trials of changes to what one run trained. The first seed is the run's own.
+
+    It only keeps the books. Whatever runs a task's code, planning included, goes through
+    `train_many`, and so to a helper process.
+    """
+
+    def __init__(self, run: Run, subject: Subject, seconds: float) -> None:
+        self._run = run
+        self.subject = subject
+        self._strategy = FOR_TASKS if isinstance(subject, Task) else FOR_MLPS
+        self._seconds = seconds
+        self._began = time.monotonic()
+        self._control = Trial({})
+        self._trials = [self._control]
+        self._is_failed_watch = run.experiment is None and run.verdict in SICK
+        self.trainings_done = 0
+        self.trainings_planned = 0
+
+    def updates(self) -> Updates:
+        """Runs the whole search. Closing the iterator cancels it."""
+        strategy, control = self._strategy, self._control
+        yield from self._train_seeds([control], strategy.control_seeds, strategy.searching_share)
+        if self._is_failed_watch and control.sound:
+            yield from self._train_seeds([control], SEEDS)
+            control.note = loop_fault(self._run, control, self.subject.steps)
+            if control.note:
+                return
+
+        yield from self._round("first")
+        if not self._has_good_enough():
+            leaders = [trial.changes for trial in self._leaders()]
+            yield from self._round("second", leaders)
+        yield from self._confirm_leaders()
+
+        if not any(trial.sound and trial.has_all_seeds for trial in self._trials):
+            yield from self._round("last")
+            yield from self._confirm_leaders()
+
+        yield from self._train_seeds([control], SEEDS)
+        control.note = self._remarks_on_control()
+
+    def ranking(self) -> list[Fix]:
+        """The ranking so far. A change that is still in training is not in it."""
+        ended = [trial for trial in self._trials if trial.has_all_seeds or trial.note]
+        return ranked(ended, self._scale())
+
+    def final_ranking(self) -> list[Fix]:
+        """Every change is in it. One that lacks some seeds says why."""
+        for trial in self._trials:
+            if trial.has_all_seeds or trial.note:
+                continue
+            is_late = self._has_spent(1) or not trial.results
+            trial.note = OUT_OF_TIME if is_late else "Tried on one seed only"
+        return self.ranking()
+
+    def _round(self, which: Round, leaders: Sequence[Changes] = ()) -> Updates:
+        share = self._strategy.searching_share
+        if self._has_spent(share):
+            return
+        trials = self._add(self._plan(which, leaders))
+        if self._strategy.screens:
+            yield from self._screen(trials)
+        if not self._control.results:
+            trials.insert(0, self._control)
+        remaining = self._by_early_score(trials)
+        yield from self._train_seeds(remaining, self._strategy.first_seeds, (1 + share) / 2)
+
+    def _plan(self, which: Round, leaders: Sequence[Changes]) -> list[Candidate]:
+        """There are no candidates if the time runs out first."""
+        planning = partial(_plan_each, self._run.findings, which, leaders)
+        deadline = self._deadline(self._strategy.searching_share)
+        answers = train_many([(0, self.subject)], train=planning, deadline=deadline, trials=True)
+        with closing(answers):
+            answer = next(answers, None)
+        if answer is None:
+            return []
+        candidates = answer[0]
+        if isinstance(candidates, InputError):
+            raise candidates
+        return candidates
+
+    def _add(self, candidates: Iterable[Candidate]) -> list[Trial]:
+        """Returns the new trials that can be trained."""
+        added = []
+        for candidate in candidates:
+            if any(candidate.changes == trial.changes for trial in self._trials):
+                continue
+            trial = Trial(
+                candidate.changes, code=candidate.code, faults_undone=candidate.faults_undone
+            )
+            self._trials.append(trial)
+            if candidate.obstacle:
+                trial.leave_out(candidate.obstacle)
+            else:
+                added.append(trial)
+        return added
+
+    def _screen(self, trials: list[Trial]) -> Updates:
+        """Trains each for a part of the steps, and gives a note to those that go no further."""
+        steps = max(self.subject.steps // SCREENING_DIVISOR, SCREENING_STEPS_MIN)
+        if len(trials) <= KEPT_BY_SCORE or 2 * steps > self.subject.steps:
+            return  # it would save little
+
+        def record(index: int, score: float | InputError) -> None:
+            if isinstance(score, InputError):
+                trials[index].leave_out(score)
+            else:
+                trials[index].early_score = score
+
+        shortened = [self.subject.replace(**trial.changes | {"steps": steps}) for trial in trials]
+        share = self._strategy.searching_share * SCREENING_SHARE
+        yield from self._train(shortened, _early_scores, record, share)
+
+        best_first = self._by_early_score(trials)
+        undoing = [
+            trial for trial in best_first if trial.faults_undone and trial.early_score > -math.inf
+        ]
+        undoing.sort(key=lambda trial: -trial.faults_undone)
+        kept = best_first[:KEPT_BY_SCORE] + undoing[:KEPT_BY_FAULTS]
+        for trial in best_first:
+            # Screening sets the number of steps itself, so it cannot judge a change of that.
+            if trial not in kept and "steps" not in trial.changes:
+                trial.note = f"Dropped after {steps:,} steps"
+
+    def _confirm_leaders(self) -> Updates:
+        """A leader may fall behind on the other seeds, and the next then gets its turn."""
+        for _ in range(CONFIRMING_TURNS):
+            leaders, scale = self._leaders(), self._scale()
+            contenders = [
+                trial
+                for trial in leaders
+                if trial.sound and scale.merit(trial) >= scale.merit(leaders[0]) - TIE
+            ]
+            contenders = contenders or leaders[:1]
+            if self._has_spent(1) or all(trial.has_all_seeds for trial in contenders):
+                return
+            yield from self._train_seeds(contenders, SEEDS)
+
+    def _leaders(self) -> list[Trial]:
+        """The best of the changes that were trained to the end."""
+        trained = [trial for trial in self._trials if trial.results and not trial.note]
+        best_first = self._strategy.order_leaders(trained, self._scale())
+        return [trial for trial in best_first if trial.changes][:LEADERS]
+
+    def _has_good_enough(self) -> bool:
+        scale = self._scale()
+        is_good_enough = self._strategy.is_good_enough
+        return any(trial.sound and is_good_enough(trial, scale) for trial in self._trials)
+
+    def _by_early_score(self, trials: list[Trial]) -> list[Trial]:
+        """Those that have not been dropped or left out, best first."""
+        scale = self._scale()
+        remaining = [trial for trial in trials if not trial.note]
+        return sorted(remaining, key=lambda trial: -scale.early_score(trial))
+
+    def _scale(self) -> ScoreScale:
+        return ScoreScale.of(self._trials)
+
+    def _remarks_on_control(self) -> str:
+        remarks = []
+        if self._is_failed_watch and self._control.results:
+            remarks.append(difference_from_run(self._run, self._control, self.subject.steps))
+        if isinstance(self.subject, Task) and self.subject.source.scores_training_data:
+            remarks.append(NOTHING_HELD_OUT)
+        return " ".join(filter(None, remarks))
+
+    def _train_seeds(self, trials: Sequence[Trial], seeds: int, share: float = 1) -> Updates:
+        """Trains each trial on those of the first so many seeds that it still lacks."""
+        wanted: list[tuple[Trial, int]] = []
+        for trial in trials:
+            wanted += [(trial, offset) for offset in range(seeds) if offset not in trial.results]
         members = [
             self.subject.replace(**trial.changes, seed=(self.subject.seed + offset) % 2**32)
             for trial, offset in wanted
         ]
 
-        def take(index: int, result: Result | InputError) -> None:
+        def record(index: int, result: SeedResult | InputError) -> None:
             trial, offset = wanted[index]
-            if isinstance(result, Result):
+            if isinstance(result, SeedResult):
                 trial.results[offset] = result
-            elif not trial.changes:
+            elif trial is self._control:  # the error is in the user's code, and not in a change
                 raise result
             else:
                 trial.leave_out(result)
 
-        return self._train(members, _results, take, share)
+        return self._train(members, _seed_results, record, share)
 
-
-class ExperimentSearch(Search[Experiment]):
-    """A population makes more seeds cheap, so every change is trained on all of them."""
-
-    def __init__(self, run: Run, subject: Experiment, seconds: float) -> None:
-        super().__init__(run, subject, seconds)
-        run.split()
-
-    def rounds(self) -> Updates:
-        yield from self._round([{}, *proposals.first_round(self.subject, self.run.findings)])
-        if not any(own.sound and own.shortfall <= CONVINCING for own in self.trials):
-            changed = sorted((t for t in self.trials if t.changes and t.results), key=best_first)
-            leaders = [trial.changes for trial in changed[:LEADERS]]
-            yield from self._round(proposals.second_round(self.subject, leaders))
-        if not any(trial.sound for trial in self.trials):
-            yield from self._round(proposals.last_round(self.subject))
-
-    def _round(self, changes: list[Changes]) -> Updates:
-        fresh = [] if self.trials and self._spent(1) else self._add(changes)
-        with closing(self._on_seeds(fresh, range(SEEDS))) as updates:
-            for _ in updates:
-                self.run.split()  # they are fixes for this run only on the data that it had
+    def _train(
+        self,
+        members: Sequence[Subject],
+        train: Callable[[list[Any]], list[Any]],
+        record: Callable[[int, Any], None],
+        share: float,
+    ) -> Updates:
+        """Goes on until all are done, or that share of the time is spent."""
+        self.trainings_planned += len(members)
+        finishing = train_many(
+            enumerate(members),
+            most=POPULATION,
+            train=train,
+            deadline=self._deadline(share),
+            trials=True,
+        )
+        with closing(finishing):
+            for results in finishing:
+                for index, result in results.items():
+                    record(index, result)
+                self.trainings_done += len(results)
+                if isinstance(self.subject, Experiment):
+                    self._run.split()  # raises if its data file is no longer what it trained on
                 yield
 
+    def _deadline(self, share: float) -> float:
+        return self._began + share * self._seconds
 
-def _results(members: list[Any]) -> list[Result | InputError]:
+    def _has_spent(self, share: float) -> bool:
+        return time.monotonic() > self._deadline(share)
+
+
+# These are given to `train_many`, so they may run in a helper process.
+
+
+def _plan_each(
+    findings: Sequence[Finding], which: Round, leaders: Sequence[Changes], members: list[Subject]
+) -> list[list[Candidate]]:
+    return [plan(member, findings, which, leaders) for member in members]
+
+
+def _seed_results(members: list[Subject]) -> list[SeedResult | InputError]:
+    """A task is trained alone, and an error in its code is its result."""
     try:
         return [result_of(run) for run in train_for_verdicts(members)]
     except InputError as error:
         if isinstance(members[0], Experiment):
             raise
         return [error]
+
+
+def _early_scores(members: list[Task]) -> list[float | InputError]:
+    """The task's own score, or else its accuracy or R², or else minus its validation loss."""
+    (task,) = members
+    try:
+        training = TaskTraining(task, bare=True)
+        figures = None
+        while figures is None:
+            check_cancelled()
+            figures = training.rehearse(0.5)
+    except InputError as error:
+        return [error]
+    score = figures.get("own", figures.get("val_score", -figures["val_loss"]))
+    return [score if math.isfinite(score) else -math.inf]

@@ -11,6 +11,7 @@ import math
 import time
 from collections.abc import Callable, Container, Generator, Iterable, Iterator
 from contextlib import closing, suppress
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,9 +47,19 @@ def compare(experiment: AnySettings, *, own_init: bool = False, **axes: Iterable
     """
     grid = Grid(experiment, axes, most=MAX_COMPARED, own_init=own_init)
     runs: dict[int, Run] = {}
-    for finished in parallel.train_many(enumerate(grid), most=_cells_per_core(grid)):
+    for finished in parallel.train_many(enumerate(grid), _without_task, most=_cells_per_core(grid)):
         runs |= finished
+    if isinstance(experiment, Task):
+        for index, task in enumerate(grid):
+            runs[index].experiment = task
     return [runs[index] for index in range(len(grid))]
+
+
+def _without_task(run: Run) -> Run:
+    """Keep a helper process from sending the task's model and data back with every run."""
+    if isinstance(run.experiment, Task):
+        run.experiment = None
+    return run
 
 
 def sweep(
@@ -83,9 +94,19 @@ def stress(
     """
     grid = StressGrid(_with_validation_data(experiment or Experiment()), activations, seeds)
     # An impossible condition only refuses its own cells, but an impossible activation is an error.
-    for activation in grid.axes["activation"]:
-        check_possible(grid.base.replace(activation=activation))
+    ordinary = [grid.base.replace(activation=name) for name in grid.axes["activation"]]
+    if isinstance(grid.base, Task):  # checking a task runs its code, so helper processes do that
+        list(parallel.train_many(enumerate(ordinary), train=_check_all, scheduler=scheduler))
+    else:
+        _check_all(ordinary)
     return Stress(grid, _all_outcomes(grid, scheduler, progress))
+
+
+def _check_all(experiments: list[AnySettings]) -> list[None]:
+    """Raise InputError for one that cannot be trained. `train_many` needs a result for each."""
+    for experiment in experiments:
+        check_possible(experiment)
+    return [None for _ in experiments]
 
 
 def _with_validation_data(experiment: AnySettings) -> AnySettings:
@@ -104,12 +125,13 @@ def _all_outcomes(grid: Grid, scheduler: str | None, progress: ProgressCallback 
 
 
 def possible(
-    grid: Grid, refused: Rows, skip: Container[int] = ()
+    grid: Grid, refused: Rows, skip: Container[int] = (), *, check: bool = True
 ) -> Iterator[tuple[int, AnySettings]]:
     """Yield the position and the experiment of each cell whose position is not in `skip`.
 
     If the grid is lenient, a cell that cannot be trained is left out, and its outcome is added to
     `refused` as the iteration reaches it. Otherwise such a cell raises InputError.
+    Without `check`, only invalid settings are found here, and no user's code is run.
     """
     for index, cell in enumerate(grid.cells()):
         if index in skip:
@@ -118,7 +140,9 @@ def possible(
             yield index, grid.experiment(cell)
             continue
         try:
-            experiment = check_possible(grid.experiment(cell))
+            experiment = grid.experiment(cell)
+            if check:
+                check_possible(experiment)
         except InputError as error:
             refused[index] = refusal(error)
         else:
@@ -132,13 +156,13 @@ def outcomes(grid: Grid, scheduler: str | None = None) -> Generator[Rows, None, 
     yield resumed
 
     refused: Rows = {}
+    is_task = isinstance(grid.base, Task)  # a task is checked in the process that trains it
     arriving = parallel.train_many(
-        possible(grid, refused, skip=resumed),
-        outcome,
+        possible(grid, refused, skip=resumed, check=not is_task),
         most=_cells_per_core(grid),
         first=SEEDS,  # a small first population gives an early result
         scheduler=scheduler,
-        train=train_for_verdicts,
+        train=partial(_train_for_outcomes, check=is_task and grid.lenient),
     )
     with checkpoint.open("a") as file, closing(arriving):
         for finished in arriving:
@@ -150,6 +174,16 @@ def outcomes(grid: Grid, scheduler: str | None = None) -> Generator[Rows, None, 
     checkpoint.unlink(missing_ok=True)
     if refused:
         yield refused
+
+
+def _train_for_outcomes(experiments: list[AnySettings], *, check: bool) -> list[dict[str, Any]]:
+    """With `check`, a task that cannot be trained gets a refusal as its outcome."""
+    if check:
+        try:
+            _check_all(experiments)
+        except InputError as error:
+            return [refusal(error) for _ in experiments]
+    return [outcome(run) for run in train_for_verdicts(experiments)]
 
 
 def _cells_per_core(grid: Grid) -> int:

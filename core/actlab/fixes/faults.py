@@ -1,0 +1,209 @@
+"""What can be seen to be off in a task's weights, data, loss and optimizer, before it trains.
+
+This surveys the task, which runs the user's code. So a search uses it only in a helper process.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from actlab.fixes import thresholds
+from actlab.fixes.proposals import STANDARDISE, USUAL_RATE, Changes, scaled_rates, steady_rate
+from actlab.probe.optimizers import highest
+from actlab.settings.activations import ACTIVATIONS, recommended_init
+from actlab.settings.experiment import Experiment
+from actlab.tasks.edits import data as data_edits
+from actlab.tasks.edits import layers as layer_edits
+from actlab.tasks.edits import weights as weight_edits
+from actlab.tasks.survey import Survey, survey
+from actlab.tasks.task import Task
+
+FINE_TUNING = 30  # times lower than the usual learning rate, for pretrained weights
+OTHER_USUAL_RATES = {"adagrad": 0.03, "adadelta": 1.0, "lbfgs": 0.3}  # that no MLP can use
+HIGHEST_DROPOUT = 0.999  # an `Experiment` takes no rate of 1
+LOSSES_ON_LOGITS = ("cross_entropy", "binary_cross_entropy_with_logits")
+DEFAULT_WEIGHTS: Changes = {"init": "torch_default", "init_scale": None}
+LINEAR_OUTPUT: Changes = {"output": "linear"}
+LINEAR_OUTPUT_AND_USUAL_LOSS: Changes = {"output": "linear", "loss": "auto"}
+
+Remedies = list[Changes]  # the ways to undo one fault, the likeliest first
+
+
+class TaskFaults:
+    """Examines one task. `lookalike` is the MLP that stands for it in the table of proposals."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self.survey = survey(task.source)
+        self.has_untrained_parameters = bool(weight_edits.left_out(self.survey))
+        optimizer = task.optimizer or type(self.survey.optimizer).__name__.lower()
+        if optimizer == "sgd" and highest(self.survey.optimizer, "momentum"):
+            optimizer = "momentum"
+        self.usual_rate = (USUAL_RATE | OTHER_USUAL_RATES).get(optimizer, USUAL_RATE["adam"])
+        if self.survey.pretrained and not self.has_untrained_parameters:
+            self.usual_rate /= FINE_TUNING
+        self.lookalike = _lookalike(task, self.survey, optimizer)
+
+    @property
+    def textbook_weights(self) -> Changes:
+        return {"init": recommended_init(self.lookalike.activations[0]), "init_scale": None}
+
+    def is_usual_rate(self, rate: float) -> bool:
+        lowest = self.usual_rate / thresholds.RATE_TOO_LOW
+        return lowest < rate < self.usual_rate * thresholds.RATE_TOO_HIGH
+
+    def remedies(self, kinds: Collection[str]) -> list[Remedies]:
+        """One entry for each fault. `kinds` are those of the run's problems and warnings."""
+        return [
+            *self._in_changes(),
+            *self._in_setup(kinds),
+            *self._in_output(kinds),
+            *self._in_weights(),
+            *self._in_training_settings(),
+        ]
+
+    def _in_changes(self) -> Iterator[Remedies]:
+        """Each change to the code as written counts as a fault. The rate is judged by itself."""
+        for name in sorted(self._task.changes.keys() - {"lr", "device"}):
+            yield [{name: None}]
+        if any(event.lr is not None for event in self._task.events):
+            yield [steady_rate(self.lookalike)]
+
+    def _in_setup(self, kinds: Collection[str]) -> Iterator[Remedies]:
+        frozen_on_purpose = self.survey.pretrained and "broken_loop" not in kinds
+        if self.has_untrained_parameters and not frozen_on_purpose:
+            yield [{"unfreeze": True}]
+        if _is_badly_scaled(self.survey):
+            yield [STANDARDISE]
+
+    def _in_output(self, kinds: Collection[str]) -> Iterator[Remedies]:
+        loss = self.survey.loss[0]  # empty if it is written out by hand
+        if "wrong_loss" in kinds or (not loss and "exploding_gradients" in kinds):
+            yield [LINEAR_OUTPUT_AND_USUAL_LOSS, LINEAR_OUTPUT]
+        elif self.survey.squashes and (loss in LOSSES_ON_LOGITS or "output_activation" in kinds):
+            # A log-softmax counts too, though taking it away then changes nothing.
+            yield [LINEAR_OUTPUT, LINEAR_OUTPUT_AND_USUAL_LOSS]
+
+    def _in_weights(self) -> Iterator[Remedies]:
+        if self.survey.pretrained:
+            return
+        if _has_bad_layer(self.survey) or _has_bad_embedding_or_norm(self.survey):
+            yield [DEFAULT_WEIGHTS, self.textbook_weights]
+        if has_biases_far_from(self.survey, 0.0):
+            yield [{"bias": 0.0}]
+
+    def _in_training_settings(self) -> Iterator[Remedies]:
+        settings = self.lookalike
+        if settings.dropout > thresholds.DROPOUT_MAX:
+            yield [{"dropout": 0.1}, {"dropout": 0.0}]
+        decay = settings.weight_decay
+        if settings.optimizer == "adamw":
+            # A bad learning rate is a fault of its own, and does not make the decay one.
+            rate = settings.lr if self.is_usual_rate(settings.lr) else self.usual_rate
+            decay *= rate * thresholds.ADAMW_DECAY_FACTOR
+        if decay > thresholds.WEIGHT_DECAY_MAX:
+            yield [{"weight_decay": 0.0}]
+        if not self.is_usual_rate(self._task.rate):
+            yield [*scaled_rates(self.usual_rate, 1, 10 / 3, 1 / 3), {"lr": None}]
+
+
+def _lookalike(task: Task, surveyed: Survey, optimizer: str) -> Experiment:
+    activations = Counter(
+        site.activation for site in surveyed.hidden if site.activation in ACTIVATIONS
+    )
+    dropout_rates = [*layer_edits.dropout_rates(surveyed).values(), *surveyed.dropouts.values()]
+    settings: dict[str, Any] = {
+        "optimizer": optimizer if optimizer in USUAL_RATE else "adam",
+        "lr": task.rate,
+        "weight_decay": highest(surveyed.optimizer, "weight_decay"),
+        "activation": activations.most_common(1)[0][0] if activations else "relu",
+        "dropout": min(max(dropout_rates, default=0.0), HIGHEST_DROPOUT),
+        "normalize": is_standardised(surveyed),
+        "output": "tanh" if surveyed.squashes else "linear",  # any squashing will do
+        "init": "uniform",  # so that a textbook one is proposed
+    }
+    for name, value in task.changes.items():
+        if name not in ("unfreeze", "device"):
+            settings[name] = value
+    return Experiment(**settings, steps=task.steps, events=task.events)
+
+
+def is_standardised(surveyed: Survey) -> bool:
+    """Whether standardising its data would change little."""
+    if data_edits.large_targets(surveyed) is not None:
+        return False
+    scale = _input_scale(surveyed)
+    if scale is None:
+        return True
+    size, spread = scale
+    return spread > thresholds.STANDARD_SPREAD_MIN and size < thresholds.STANDARD_SIZE_MAX
+
+
+def _is_badly_scaled(surveyed: Survey) -> bool:
+    """Whether its inputs are large, tiny or far off centre, or its targets are large."""
+    if data_edits.large_targets(surveyed) is not None:
+        return True
+    scale = _input_scale(surveyed)
+    if scale is None:
+        return False
+    size, spread = scale
+    varies_enough = spread > max(size, 1) / thresholds.INPUT_SIZE_OVER_SPREAD_MAX
+    is_sound = varies_enough and size < thresholds.INPUT_SIZE_MAX
+    return not is_sound
+
+
+def _input_scale(surveyed: Survey) -> tuple[float, float] | None:
+    """The inputs' root mean square, and their spread over examples. Tokens have neither."""
+    inputs = data_edits.inputs(surveyed)  # (examples, ...)
+    if inputs is None or inputs.numel() < 2:
+        return None
+    return float(inputs.square().mean().sqrt()), float(inputs.std(0).mean())
+
+
+def _has_bad_layer(surveyed: Survey) -> bool:
+    for name in weight_edits.matrices(surveyed) + weight_edits.recurrent(surveyed):
+        weight = surveyed.model.get_parameter(name).detach().float()
+        fan_in = len(weight) if name in surveyed.transposed else weight[0].numel()
+        if not _is_well_drawn(weight, fan_in):
+            return True
+    return False
+
+
+def _is_well_drawn(weight: Tensor, fan_in: int) -> bool:
+    spread = float(weight.std(correction=0))
+    times_he = spread * (fan_in / 2) ** 0.5
+    has_sound_scale = thresholds.WEIGHT_SCALE_MIN < times_he < thresholds.WEIGHT_SCALE_MAX
+    if weight.numel() <= thresholds.WEIGHTS_FOR_A_MEAN:
+        return has_sound_scale
+    return has_sound_scale and abs(float(weight.mean())) <= spread * thresholds.WEIGHT_MEAN_MAX
+
+
+@torch.no_grad()
+def _has_bad_embedding_or_norm(surveyed: Survey) -> bool:
+    for module in surveyed.model.modules():
+        if not isinstance(module, weight_edits.TABLES):
+            continue
+        if module.weight.std() > thresholds.EMBEDDING_STD_MAX:
+            return True
+    mean_gains = [
+        parameter.mean()
+        for name, parameter in surveyed.model.named_parameters()
+        if parameter.ndim == 1 and name.endswith("weight")
+    ]
+    return not all(
+        thresholds.NORM_GAIN_MIN < gain < thresholds.NORM_GAIN_MAX for gain in mean_gains
+    )
+
+
+@torch.no_grad()
+def has_biases_far_from(surveyed: Survey, value: float) -> bool:
+    """Whether any hidden layer's mean bias is far from this value."""
+    for name in weight_edits.hidden_biases(surveyed):
+        biases = surveyed.model.get_parameter(name)
+        is_far = (biases.mean() - value).abs() > thresholds.BIAS_MEAN_MAX
+        if is_far and biases.numel() > thresholds.BIASES_FOR_A_MEAN:
+            return True
+    return False
