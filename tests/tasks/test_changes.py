@@ -1,6 +1,9 @@
 """Each change against the same thing written by hand, and against its own pasted lines."""
 
 import copy
+import gc
+import pickle
+import weakref
 
 import pytest
 import torch
@@ -60,7 +63,7 @@ def test_the_pasted_lines_train_as_the_change_does(changes, listed, plain):
     plain(model, names["optimizer"], data, 8, names.get("loss_fn", F.nll_loss))
     with torch.no_grad():  # in which a transformer layer takes its fast path
         x = data[0][0]
-        torch.testing.assert_close(ours(x), model.eval()(x), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(ours(x), model.eval()(x), rtol=0, atol=0)
         assert not torch.allclose(ours(x), unchanged(x), atol=1e-3)
 
 
@@ -186,3 +189,76 @@ class Peeking(nn.Module):
 def test_a_norm_that_would_break_the_model_is_refused(rows):
     with pytest.raises(InputError, match=r"norm: the model does not run .*in_features"):
         actlab.train(Task(Peeking, rows, F.cross_entropy, norm="layer"))
+
+
+def test_numbers_reach_the_model_unrounded(mlp, rows):
+    task = Task(mlp().double(), (rows[0].double(), rows[1]), F.cross_entropy)
+    parts = task.replace(bias=1 / 3, lr=1 / 7, dropout=1 / 9).parts()
+    assert parts.model[0].bias[0].item() == 1 / 3
+    assert parts.optimizer.param_groups[0]["lr"] == 1 / 7
+    assert parts.model[2][0].p == 1 / 9
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "x = 1 / 0; y",
+        "a\nraise SystemExit",
+        'it\'s "so"',
+        "{0}",
+        "ﬁ",
+        "٠",
+        "__debug__",
+        "a b " * 30,
+    ],
+    ids=ascii,
+)
+def test_a_modules_name_is_never_run_as_code(name, rows):
+    model = nn.Sequential()
+    model.add_module(name, nn.Linear(8, 3))
+    model.add_module(f"{name}2", nn.ReLU())
+    model.add_module("head", nn.Linear(3, 3))
+    task = Task(model, rows, F.cross_entropy, bias=2, activation="tanh", norm="layer", init="he")
+    (layer, _), activation, _ = task.parts().model
+    assert layer.bias.tolist() == [2, 2, 2] and isinstance(activation, nn.Tanh)
+
+
+def test_the_name_of_the_users_file_stays_inside_a_comment(rows):
+    source = "def forward(self, x):\n    return self.head(self.fc(x).relu())"
+    names = {}
+    exec(compile(source, "model\nraise SystemExit #.py", "exec"), names)
+    model = type("Odd", (Peeking,), {"forward": names["forward"]})()
+    task = Task(model, rows, F.cross_entropy, activation="tanh")
+    assert all(line.startswith("#") for line in task.edit().code.splitlines())
+    torch.testing.assert_close(task.parts().model(rows[0]), model.head(model.fc(rows[0]).tanh()))
+
+
+def test_a_typed_formula_is_applied_and_left_to_the_user(mlp, rows):
+    model = mlp()
+    task = Task(model, rows, F.cross_entropy, activation="x * tanh(x)")
+    x = torch.randn(5)
+    torch.testing.assert_close(task.parts().model[1](x), x * x.tanh())
+    assert "model[1] = ...  # a module that computes" in task.edit().code
+
+
+def test_a_model_with_pasted_hooks_can_be_copied_saved_and_trained_again(mlp, rows):
+    x, y = 50 * rows[0] + 9, 1000 * rows[0][:, :3]
+    task = Task(mlp(), (x, y), F.mse_loss, steps=0, normalize=True, output="tanh")
+    model = task.trained({})
+    saved_twice = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(model))))
+    for other in (copy.deepcopy(model), saved_twice, Task(model, (x, y), F.mse_loss).trained({})):
+        assert torch.equal(other(x), model(x))
+    assert model(x).std() > 10
+
+
+def test_a_changed_copy_is_freed_without_the_garbage_collector(mlp, rows):
+    changes = {"init": "he", "normalize": True, "norm": "batch", "warmup": 3, "clip": 1, "lr": 0.1}
+    task = Task(mlp(), rows, F.cross_entropy, **changes).check()
+    gc.disable()
+    try:
+        parts = task.parts()
+        references = [weakref.ref(parameter) for parameter in parts.model.parameters()]
+        del parts
+        assert [reference() for reference in references] == [None] * len(references)
+    finally:
+        gc.enable()

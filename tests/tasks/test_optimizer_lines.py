@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import actlab
 from actlab import Task
 
 
@@ -81,3 +82,33 @@ def test_a_held_rate_covers_the_groups_that_a_change_adds(mlp, rows):
     optimizer.step()
     first, second, *added = (group["lr"] for group in optimizer.param_groups)
     assert (first, second, set(added)) == (0.05, 0.1, {0.05})
+
+
+class Logging(torch.optim.SGD):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+def test_a_subclass_that_calls_its_parent_counts_each_step_once(mlp, rows):
+    model = mlp()
+    torch.optim.SGD(model.parameters())  # which makes the parent's `step` run the hooks too
+    optimizer = Logging(model.parameters(), 1.0)
+    paste(model, optimizer, rows, warmup=4)
+    optimizer.step()
+    assert optimizer.param_groups[0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_run_warms_up_towards_a_rate_that_changes_on_the_way(scheduled, mlp, listed):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    changes = {"lr": 0.4, "warmup": 4, "events": [{"step": 2, "lr": 0.2}]}
+    task = Task(model, listed, F.cross_entropy, optimizer, steps=5, **changes)
+    task.source.scheduled = scheduled
+    trained = actlab.train(task, frames=2).model()
+    for rate, (x, y) in zip([0.1, 0.2, 0.15, 0.2, 0.2], listed, strict=False):
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.zero_grad()
+        F.cross_entropy(model(x), y).backward()
+        optimizer.step()
+    torch.testing.assert_close(weights(trained), weights(model))

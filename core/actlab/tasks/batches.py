@@ -14,29 +14,34 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
-from actlab.capture.tensors import map_nested, tensors_in
+from actlab.capture.tensors import tensors_in
 from actlab.errors import InputError
 from actlab.private_torch import own_loader
 
-BATCH_SIZE = 64  # of tensors that are given whole
-SKIMMED = 256  # batches of a loader that does not shuffle, from which a few are picked
+BATCH_SIZE = 64  # examples, for tensors that are given whole
+SKIMMED_BATCHES = 256  # read from a loader that does not shuffle, so that a few can be picked
+MOST_FIXED_BATCHES = 512  # however few examples each holds
 
-Batch = Any
+Batch = Any  # a tensor, or tensors in any nest of containers
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """Tensors with a row for each example. Given one alone, a batch is a tensor too."""
+    """Data that is given whole, as tensors with a row for each example.
+
+    A batch is a tuple of as many tensors. If there is one tensor alone, a batch is a tensor too.
+    """
 
     tensors: Tensor | tuple[Tensor, ...]
 
     def __len__(self) -> int:
         return examples(self.tensors)
 
-    def take(self, rows: Tensor) -> Batch:
-        return map_nested(self.tensors, Tensor, lambda own: own[rows.to(own.device)])
+    def take(self, indices: Tensor) -> Batch:
+        return map_tensors(self.tensors, lambda tensor: tensor[indices.to(tensor.device)])
 
     def shuffled(self, generator: torch.Generator, size: int | None) -> Iterator[Batch]:
+        """One epoch in a random order, in batches of `size` examples."""
         order = torch.randperm(len(self), generator=generator, device="cpu")
         return map(self.take, order.split(size or BATCH_SIZE))
 
@@ -45,69 +50,149 @@ Data = Rows | Iterable[Batch]
 
 
 def checked(name: str, data: Any, *, paired: bool) -> Data:
-    """A list of two tensors is two batches only where no `loss` needs a target."""
-    whole = isinstance(data, tuple) or (paired and isinstance(data, list) and len(data) == 2)
-    if whole and data and all(hasattr(own, "__array__") for own in data):
-        tensors = tuple(torch.as_tensor(own).detach() for own in data)
-        if len(lengths := {own.shape[:1] for own in tensors}) > 1 or () in lengths:
-            shapes = " and ".join(str(tuple(own.shape)) for own in tensors)
-            raise InputError(f"{name}: its tensors should have as many rows, but are {shapes}")
-        data = Rows(tensors)
-    elif isinstance(data, Tensor):
+    """Turn the argument of this name into `Data`, or say why it cannot be trained on.
+
+    `paired` says that a `loss` needs inputs and targets.
+    """
+    if isinstance(data, Tensor):
         data = Rows(data.detach())
-    elif isinstance(data, Iterator):
+    elif _are_whole_tensors(data, paired=paired):
+        data = _as_rows(name, data)
+    else:
+        _check_gives_batches(name, data)
+    if isinstance(data, Rows | list | tuple) and len(data) == 0:
+        raise InputError(f"{name}: is empty")
+    if isinstance(data, DataLoader) and data.persistent_workers:
+        return own_loader(data)
+    if isinstance(data, list | tuple):
+        return list(data)
+    return data
+
+
+def _are_whole_tensors(data: Any, *, paired: bool) -> bool:
+    """A list of two tensors is inputs and targets if a `loss` needs those, and else two batches."""
+    is_pair = paired and isinstance(data, list) and len(data) == 2
+    if not (isinstance(data, tuple) or is_pair):
+        return False
+    return len(data) > 0 and all(hasattr(part, "__array__") for part in data)
+
+
+def _as_rows(name: str, arrays: Iterable[Any]) -> Rows:
+    tensors = tuple(torch.as_tensor(array).detach() for array in arrays)
+    if any(tensor.ndim == 0 for tensor in tensors) or len(set(map(len, tensors))) > 1:
+        shapes = " and ".join(str(tuple(tensor.shape)) for tensor in tensors)
+        raise InputError(f"{name}: its tensors should have as many rows, but are {shapes}")
+    return Rows(tensors)
+
+
+def _check_gives_batches(name: str, data: Any) -> None:
+    if isinstance(data, Iterator):
         raise InputError(f"{name}: an iterator can be read only once; pass list() of it")
-    elif isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         raise InputError(f"{name}: a Dataset has no batches; wrap it in a DataLoader")
-    elif isinstance(data, str | dict) or not isinstance(data, Iterable):
+    if isinstance(data, str | dict) or not isinstance(data, Iterable):
         raise InputError(
             f"{name}: expected a DataLoader, a list of batches or a pair of tensors, not "
             f"{type(data).__name__}"
         )
-    if isinstance(data, Rows | list | tuple) and not len(data):
-        raise InputError(f"{name}: is empty")
-    if isinstance(data, DataLoader) and data.persistent_workers:
-        data = own_loader(data)
-    return list(data) if isinstance(data, list | tuple) else data
 
 
 def stream(data: Data, seed: int, size: int | None = None) -> Iterator[Batch]:
-    """Epoch after epoch. A list keeps its order, and the seed says where it starts."""
+    """Yield batches epoch after epoch. A list keeps its order, and the seed says where it starts.
+
+    `size` is the batch size, for data that is given whole.
+    """
     generator = torch.Generator().manual_seed(seed)
     if isinstance(data, list) and seed:
-        yield from data[random.Random(seed).randrange(len(data)) :]
+        start = random.Random(seed).randrange(len(data))
+        yield from data[start:]
     while True:
-        epoch = data
-        if isinstance(data, Rows):  # a short last batch is left for the next epoch
-            epoch = islice(data.shuffled(generator, size), len(data) // (size or BATCH_SIZE) or 1)
-        empty = True
-        for batch in epoch:  # type: ignore[union-attr]
-            empty = False
+        epoch: Iterable[Batch]
+        if isinstance(data, Rows):
+            full_batches = len(data) // (size or BATCH_SIZE)  # a short last one is left out
+            epoch = islice(data.shuffled(generator, size), max(full_batches, 1))
+        else:
+            epoch = data
+        is_empty = True
+        for batch in epoch:
+            is_empty = False
             yield batch
-        if empty:
+        if is_empty:
             raise InputError("data: it gave no batch")
 
 
 def some(data: Data, most: int, size: int | None = None) -> list[Batch]:
-    """Batches of about `most` examples in all, from all over the data where it may be sorted."""
+    """Pick fixed batches of about `most` examples in all.
+
+    Data that does not shuffle itself may be sorted by class, so they come from all over it.
+    """
     if isinstance(data, Rows):
-        return _first(data.shuffled(torch.Generator().manual_seed(0), size), most)
+        return _first_batches(data.shuffled(torch.Generator().manual_seed(0), size), most)
     if isinstance(data, DataLoader) and isinstance(data.sampler, SequentialSampler):
-        data = _first(data, SKIMMED * (data.batch_size or BATCH_SIZE), SKIMMED)
+        skimmed_examples = SKIMMED_BATCHES * (data.batch_size or BATCH_SIZE)
+        data = _first_batches(data, skimmed_examples, SKIMMED_BATCHES)
     if isinstance(data, list):
         data = random.Random(0).sample(data, len(data))
-    if not (found := _first(data, most)):
+    picked = _first_batches(data, most)
+    if not picked:
         raise InputError("data: it gave no batch")
-    return found
+    return picked
 
 
-def _first(batches: Iterable[Batch], most: int, count: int = 512) -> list[Batch]:
-    found = []
-    for batch in islice(batches, count):
-        found.append(copied(batch))
-        if (most := most - examples(batch)) <= 0:
+def _first_batches(
+    batches: Iterable[Batch], most_examples: int, most_batches: int = MOST_FIXED_BATCHES
+) -> list[Batch]:
+    """Copies of the first batches, up to the one that reaches either limit."""
+    copies = []
+    total = 0
+    for batch in islice(batches, most_batches):
+        copies.append(copied(batch))
+        total += examples(batch)
+        if total >= most_examples:
             break
-    return found
+    return copies
+
+
+def generators(*sources: Data | None) -> list[torch.Generator]:
+    """The random generators that these loaders or their samplers have been given, each once."""
+    by_id = {}
+    for data in sources:
+        for owner in (data, getattr(data, "sampler", None)):
+            generator = getattr(owner, "generator", None)
+            if isinstance(generator, torch.Generator):
+                by_id[id(generator)] = generator
+    return list(by_id.values())
+
+
+def examples(batch: Batch) -> int:
+    """How many examples a batch holds, going by the first axis of its first tensor that has one."""
+    for tensor in tensors_in(batch):
+        if tensor.ndim:
+            return len(tensor)
+    return 1
+
+
+def size_of(batch: Batch) -> int:
+    """The size of a batch's tensors, in bytes."""
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(batch))
+
+
+def moved(batch: Batch, device: torch.device) -> Batch:
+    """Return the batch on a device, with its containers as they were.
+
+    If part of the batch is on an accelerator already, its CPU tensors stay where they are. The
+    user has put them there on purpose, as the lengths of sequences often are.
+    """
+    keeps_cpu = device.type != "cpu" and not all(tensor.is_cpu for tensor in tensors_in(batch))
+
+    def move(part: Any) -> Any:
+        if isinstance(part, Tensor):
+            return part if keeps_cpu and part.is_cpu else part.to(device)
+        # A tokenizer's output is a UserDict, whose `to` would move the user's own batch in place.
+        moves_itself = hasattr(part, "to") and not isinstance(part, dict | UserDict | type)
+        return part.to(device) if moves_itself else _map_parts(part, move)
+
+    return move(batch)
 
 
 def map_tensors(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
@@ -149,37 +234,3 @@ def _map_parts(batch: Batch, change: Callable[[Any], Any]) -> Batch:
 def copied(batch: Batch) -> Batch:
     """Clone a batch to keep it: a loader may reuse its buffers, and a slice pins a whole tensor."""
     return map_tensors(batch, lambda tensor: tensor.detach().clone())
-
-
-def examples(batch: Batch) -> int:
-    return next((len(own) for own in tensors_in(batch) if own.ndim), 1)
-
-
-def size_of(batch: Batch) -> int:
-    """In bytes."""
-    return sum(own.numel() * own.element_size() for own in tensors_in(batch))
-
-
-def moved(batch: Batch, device: torch.device) -> Batch:
-    """Return the batch on a device, with its containers as they were.
-
-    If part of the batch is on an accelerator already, its CPU tensors stay where they are. The
-    user has put them there on purpose, as the lengths of sequences often are.
-    """
-    keeps_cpu = device.type != "cpu" and not all(tensor.is_cpu for tensor in tensors_in(batch))
-
-    def move(part: Any) -> Any:
-        if isinstance(part, Tensor):
-            return part if keeps_cpu and part.is_cpu else part.to(device)
-        # A tokenizer's output is a UserDict, whose `to` would move the user's own batch in place.
-        moves_itself = hasattr(part, "to") and not isinstance(part, dict | UserDict | type)
-        return part.to(device) if moves_itself else _map_parts(part, move)
-
-    return move(batch)
-
-
-def generators(*sources: Data | None) -> list[torch.Generator]:
-    """Those that loaders have been given."""
-    owners = (own for data in sources for own in (data, getattr(data, "sampler", None)))
-    found = (getattr(owner, "generator", None) for owner in owners)
-    return list({id(own): own for own in found if isinstance(own, torch.Generator)}.values())

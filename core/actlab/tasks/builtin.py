@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,7 +11,8 @@ from actlab import data
 from actlab.settings.task import BUILT_IN_RATE
 from actlab.tasks.task import Task
 
-SIDE, CLASSES = 8, 10
+SIDE = 8  # pixels along each edge of a digit
+CLASSES = 10
 
 
 class CNN(nn.Module):
@@ -18,16 +20,20 @@ class CNN(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.conv1, self.conv2 = nn.Conv2d(1, 16, 3, padding=1), nn.Conv2d(16, 16, 3, 2, 1)
-        self.conv3, self.conv4 = nn.Conv2d(16, 32, 3, padding=1), nn.Conv2d(32, 32, 3, 2, 1)
-        self.fc, self.head = nn.Linear(32 * 2 * 2, 32), nn.Linear(32, CLASSES)
+        self.conv1 = nn.Conv2d(1, 16, kernel_size=3, padding=1)
+        self.conv2 = nn.Conv2d(16, 16, kernel_size=3, stride=2, padding=1)  # to 4×4
+        self.conv3 = nn.Conv2d(16, 32, kernel_size=3, padding=1)
+        self.conv4 = nn.Conv2d(32, 32, kernel_size=3, stride=2, padding=1)  # to 2×2
+        self.fc = nn.Linear(32 * 2 * 2, 32)
+        self.head = nn.Linear(32, CLASSES)
         self.activation = nn.ReLU()
 
-    def forward(self, x: Tensor) -> Tensor:  # (rows, 8, 8)
-        x = x[:, None]
+    def forward(self, x: Tensor) -> Tensor:  # (examples, 8, 8)
+        x = x[:, None]  # (examples, 1, 8, 8)
         for conv in (self.conv1, self.conv2, self.conv3, self.conv4):
             x = self.activation(conv(x))
-        return self.head(self.activation(self.fc(x.flatten(1))))
+        x = self.activation(self.fc(x.flatten(1)))
+        return self.head(x)
 
 
 class Transformer(nn.Module):
@@ -37,12 +43,20 @@ class Transformer(nn.Module):
         super().__init__()
         self.embed = nn.Linear(SIDE, width)
         self.position = nn.Parameter(0.5 * torch.randn(SIDE, width))
-        block = partial(nn.TransformerEncoderLayer, width, 4, 2 * width, 0.0, batch_first=True)
-        self.blocks = nn.Sequential(block(), block())
+        make_block = partial(
+            nn.TransformerEncoderLayer,
+            d_model=width,
+            nhead=4,
+            dim_feedforward=2 * width,
+            dropout=0.0,
+            batch_first=True,
+        )
+        self.blocks = nn.Sequential(make_block(), make_block())
         self.head = nn.Linear(width, CLASSES)
 
-    def forward(self, x: Tensor) -> Tensor:  # (rows, 8, 8)
-        return self.head(self.blocks(self.embed(x) + self.position).mean(1))
+    def forward(self, x: Tensor) -> Tensor:  # (examples, 8, 8)
+        tokens = self.embed(x) + self.position  # (examples, 8, width)
+        return self.head(self.blocks(tokens).mean(1))
 
 
 BUILDERS: dict[str, Callable[[], nn.Module]] = {"cnn": CNN, "transformer": Transformer}
@@ -50,12 +64,18 @@ BUILDERS: dict[str, Callable[[], nn.Module]] = {"cnn": CNN, "transformer": Trans
 
 @cache
 def built_in(network: str) -> Task:
+    """The task for one of `BUILDERS`. All pixels share one mean and standard deviation."""
     split = data.load("digits", None, "auto", normalize=False, seed=0)
-    centre, scale = split.x_train.mean(), split.x_train.std()
-    train, val = (
-        (torch.tensor((x - centre) / scale).view(-1, SIDE, SIDE), torch.tensor(y))
-        for x, y in ((split.x_train, split.y_train), (split.x_val, split.y_val))
+    mean, std = split.x_train.mean(), split.x_train.std()
+
+    def as_images(pixels: np.ndarray) -> Tensor:
+        return torch.tensor((pixels - mean) / std).view(-1, SIDE, SIDE)
+
+    task = Task(
+        model=BUILDERS[network],
+        data=(as_images(split.x_train), torch.tensor(split.y_train)),
+        loss=nn.CrossEntropyLoss(),
+        optimizer=partial(torch.optim.Adam, lr=BUILT_IN_RATE),
+        val_data=(as_images(split.x_val), torch.tensor(split.y_val)),
     )
-    optimizer = partial(torch.optim.Adam, lr=BUILT_IN_RATE)
-    task = Task(BUILDERS[network], train, nn.CrossEntropyLoss(), optimizer, val_data=val)
     return task.replace(network=network).sampled()

@@ -1,4 +1,8 @@
-"""Tells the function calls in a model's `forward` apart by where they stand, and replaces some."""
+"""Tells the function calls in a model's `forward` apart by where they stand, and replaces some.
+
+`F.relu(x)` cannot be swapped as a module can. So the module runs under a torch function mode,
+which sends the calls at chosen places in the source to another function.
+"""
 
 import dis
 import inspect
@@ -14,12 +18,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+# The frames between a user's call and `site_of`: PyTorch's, and those of our function modes.
 PASSED_THROUGH = (
     str(Path(torch.__file__).parent),
     __file__,
-    str(Path(__file__).with_stem("survey")),
+    str(Path(__file__).with_stem("call_log")),
     str(Path(__file__).with_stem("devices")),
 )
+END_OF_LINE = 1000  # the last column of a call that goes on in the next line
+INSTRUCTION_BYTES = 2  # in Python's bytecode
+
+Replacement = Callable[[Tensor], Tensor]
 
 
 class CallSite(NamedTuple):
@@ -28,8 +37,8 @@ class CallSite(NamedTuple):
     function: str  # torch's name for it, less the underscore of its in-place form
     file: str
     line: int
-    columns: tuple[int, int]
-    dropped: bool  # whether its result is thrown away, as it can be of work in place
+    columns: tuple[int, int]  # where it starts and ends, in bytes
+    result_is_dropped: bool  # as it may be when the function works in place
 
     @property
     def place(self) -> str:
@@ -37,44 +46,59 @@ class CallSite(NamedTuple):
 
     @property
     def text(self) -> str:
-        """The call as it is written, if its source is at hand."""
+        """The call as it is written, or just the function's name if the source is not at hand."""
+        start, end = self.columns
         line = linecache.getline(self.file, self.line).encode()
-        return line[slice(*self.columns)].decode(errors="ignore").strip() or self.function
+        return line[start:end].decode(errors="ignore").strip() or self.function
 
 
 def name_of(func: Callable) -> str:
+    """A torch function's name without underscores at its ends: "relu" for `relu_` too."""
     return getattr(func, "__name__", "").strip("_")
 
 
 def site_of(name: str) -> CallSite:
-    """Of the call that a function mode has been given."""
+    """Inside a function mode, find where the user's code made the call that is being handled."""
     frame = inspect.currentframe()
     assert frame is not None
     while frame.f_back and frame.f_code.co_filename.startswith(PASSED_THROUGH):
         frame = frame.f_back
-    return CallSite(name, frame.f_code.co_filename, *_position(frame.f_code, frame.f_lasti))
+    return _site_at(name, frame.f_code.co_filename, frame.f_code, frame.f_lasti)
 
 
 @lru_cache(maxsize=1024)
-def _position(code: CodeType, offset: int) -> tuple[int, tuple[int, int], bool]:
-    line, last, start, end = place = next(islice(code.co_positions(), offset // 2, None))
-    steps = dis.get_instructions(code)
-    dropped = any(own.opname == "POP_TOP" and own.positions == place for own in steps)
-    return line or 0, (start or 0, (end or 0) if last == line else 1000), dropped
+def _site_at(name: str, file: str, code: CodeType, offset: int) -> CallSite:
+    """`offset` is that of the call in the bytecode. Equal code may come from different files."""
+    position = next(islice(code.co_positions(), offset // INSTRUCTION_BYTES, None))
+    line, last_line, start, end = position
+    if last_line != line:
+        end = END_OF_LINE
+    # A call that is a whole statement is followed by a POP_TOP with the call's own position.
+    result_is_dropped = any(
+        instruction.opname == "POP_TOP" and instruction.positions == position
+        for instruction in dis.get_instructions(code)
+    )
+    return CallSite(
+        function=name,
+        file=file,
+        line=line or 0,
+        columns=(start or 0, end or 0),
+        result_is_dropped=result_is_dropped,
+    )
 
 
-class Replacing(TorchFunctionMode):
+class ReplacingMode(TorchFunctionMode):
     """While it is open, the calls at some sites go to other functions of their input."""
 
-    def __init__(self, replacements: Mapping[CallSite, Callable[[Tensor], Tensor]]) -> None:
+    def __init__(self, replacements: Mapping[CallSite, Replacement]) -> None:
         self._replacements = replacements
-        self._names = {site.function for site in replacements}
+        self._names = {site.function for site in replacements}  # quicker to test than a site
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (name := name_of(func)) not in self._names:
-            return func(*args, **kwargs)
-        if (replacement := self._replacements.get(site_of(name))) is None:
+        name = name_of(func)
+        replacement = self._replacements.get(site_of(name)) if name in self._names else None
+        if replacement is None:
             return func(*args, **kwargs)
         x = args[0] if args else kwargs["input"]
         if func.__name__.endswith("_") or kwargs.get("inplace"):  # the result may be dropped
@@ -82,21 +106,25 @@ class Replacing(TorchFunctionMode):
         return replacement(x)
 
 
-class Forward:
-    """Stands in for one module's `forward`, and runs it with some calls replaced."""
+class ReplacingForward:
+    """Stands in for one module's `forward`, and runs it with some calls replaced.
+
+    It is a class and not a closure, so that a copy of the module calls the copy's `forward`.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self.replacements: dict[CallSite, Callable[[Tensor], Tensor]] = {}
+        self.replacements: dict[CallSite, Replacement] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with Replacing(self.replacements):
+        with ReplacingMode(self.replacements):
             return type(self.module).forward(self.module, *args, **kwargs)
 
 
-def replace_call(module: nn.Module, site: CallSite, function: Callable[[Tensor], Tensor]) -> None:
-    """In `module`, whose `forward` makes that call."""
+def replace_call(module: nn.Module, site: CallSite, replacement: Replacement) -> None:
+    """From now on, send a call that this module's `forward` makes to another function."""
     forward = vars(module).get("forward")
-    if not isinstance(forward, Forward):
-        forward = vars(module)["forward"] = Forward(module)
-    forward.replacements[site] = function
+    if not isinstance(forward, ReplacingForward):
+        forward = ReplacingForward(module)
+        vars(module)["forward"] = forward
+    forward.replacements[site] = replacement

@@ -1,4 +1,4 @@
-"""Copies of a user's model and optimizer, which share nothing with them that training changes."""
+"""Prepares a copy of a user's model for one run: its mode, its seed's weights, its optimizer."""
 
 import copy
 import inspect
@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from actlab.errors import InputError
 
-# Their weights have the shape (units, inputs, ...), and a bias does not depend on the order.
+# Their weights have the shape (units, inputs, ...). Other layers' may lie either way round.
 STANDARD_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention, nn.RNNBase)
 TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # What the two kinds of `weight_norm` call the length of each unit's weight vector.
@@ -22,7 +22,10 @@ WEIGHT_NORM_LENGTHS = ("_g", "original0")
 
 
 def for_training(model: nn.Module) -> nn.Module:
-    """A part that was put in eval mode on purpose, as a frozen backbone is, stays there."""
+    """Put a model in training mode, unless it is there already.
+
+    If it is, a part in eval mode was put there on purpose, as a frozen backbone is, and stays.
+    """
     return model if model.training else model.train()
 
 
@@ -57,6 +60,7 @@ def _is_trainable(weight: Tensor) -> bool:
 
 
 def _shuffle_matrix(module: nn.Module, name: str, weight: Tensor) -> None:
+    """Reorder a weight's inputs, and keep pruning and spectral norm true to it."""
     mask = None
     if name.endswith("_orig"):  # as `prune` renames it
         mask = getattr(module, name.removesuffix("_orig") + "_mask", None)
@@ -115,41 +119,59 @@ def _shuffle_orthogonal(parametrization: nn.Module) -> bool:
 
 
 @dataclass(frozen=True)
-class OptimizerCopy:
-    """An optimizer's class and settings, without its state. It is called as its class would be."""
+class GroupCopy:
+    """One of an optimizer's groups of parameters, apart from any model."""
 
-    kind: type[Optimizer]
-    defaults: dict[str, Any]
-    groups: list[tuple[list[int] | None, dict[str, Any]]]  # by place among the parameters, or all
+    positions: list[int] | None  # in `model.parameters()`; None stands for all of them
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class OptimizerCopy:
+    """An optimizer's class and settings, without its state.
+
+    Call it with the parameters of a copy of the model, to get such an optimizer for that copy.
+    """
+
+    optimizer_class: type[Optimizer]
+    defaults: dict[str, Any]  # those that its constructor takes
+    groups: list[GroupCopy]
 
     @classmethod
     def of(cls, optimizer: Optimizer, model: nn.Module | None) -> Self:
-        """Without a model, it is for whichever is built."""
-        places = {id(own): place for place, own in enumerate(model.parameters() if model else ())}
+        """Without a model, the copy is for all the parameters of whichever model is built."""
         if model is None and len(optimizer.param_groups) > 1:
             raise InputError(
                 "optimizer: its groups belong to one model. Pass that model, or a function of "
                 "the parameters"
             )
-        groups: list[tuple[list[int] | None, dict[str, Any]]] = []
+        groups = []
         for group in optimizer.param_groups:
-            if model is not None and any(id(own) not in places for own in group["params"]):
-                raise InputError(
-                    "optimizer: it holds parameters that are not the model's. Put everything that "
-                    "it trains into one module"
-                )
+            positions = None if model is None else _positions_in(model, group["params"])
             settings = {name: group[name] for name in optimizer.defaults if name in group}
-            settings |= {"lr": float(group["lr"])} if group.get("lr") is not None else {}
-            held = None if model is None else [places[id(own)] for own in group["params"]]
-            groups.append((held, copy.deepcopy(settings)))
+            if group.get("lr") is not None:
+                settings["lr"] = float(group["lr"])  # it may be a tensor
+            groups.append(GroupCopy(positions=positions, settings=copy.deepcopy(settings)))
         accepted = inspect.signature(type(optimizer)).parameters
-        defaults = {name: own for name, own in optimizer.defaults.items() if name in accepted}
-        return cls(type(optimizer), defaults, groups)
+        defaults = {name: value for name, value in optimizer.defaults.items() if name in accepted}
+        return cls(optimizer_class=type(optimizer), defaults=defaults, groups=groups)
 
     def __call__(self, parameters: Iterable[Tensor]) -> Optimizer:
-        listed = list(parameters)
-        groups = [
-            {**settings, "params": listed if held is None else [listed[place] for place in held]}
-            for held, settings in self.groups
-        ]
-        return self.kind(groups, **self.defaults)
+        all_parameters = list(parameters)
+        groups = []
+        for group in self.groups:
+            members = all_parameters
+            if group.positions is not None:
+                members = [all_parameters[position] for position in group.positions]
+            groups.append({**group.settings, "params": members})
+        return self.optimizer_class(groups, **self.defaults)
+
+
+def _positions_in(model: nn.Module, parameters: list[Tensor]) -> list[int]:
+    positions = {id(parameter): index for index, parameter in enumerate(model.parameters())}
+    if any(id(parameter) not in positions for parameter in parameters):
+        raise InputError(
+            "optimizer: it holds parameters that are not the model's. Put everything that "
+            "it trains into one module"
+        )
+    return [positions[id(parameter)] for parameter in parameters]

@@ -12,11 +12,11 @@ from actlab.tasks.builtin import built_in
 from actlab.tasks.isolation import errors_located
 from actlab.tasks.task import Task
 
-_loading = threading.Lock()
+_loading = threading.Lock()  # so that two jobs that start together run a file once
 
 
 def written(network: str, file: Path | None = None) -> Task:
-    """A built-in task, or the one in `file` if that is what `network` names."""
+    """Load a task as it is written: a built-in one, or that of `file` if `network` names it."""
     with _loading:
         if network in BUILT_IN_TASKS:
             return built_in(network)
@@ -30,6 +30,7 @@ def written(network: str, file: Path | None = None) -> Task:
 
 
 def with_code(settings: TaskSettings, file: Path | None = None) -> Task:
+    """Join the settings of a page or a saved run to the code that they name."""
     if isinstance(settings, Task):
         return settings
     task = written(settings.network, file)
@@ -40,7 +41,7 @@ def with_code(settings: TaskSettings, file: Path | None = None) -> Task:
 
 @lru_cache(maxsize=1)
 def _from_file(file: Path, version: str) -> Task:
-    """It runs once for each `version`, as an import would: a `__main__` block is skipped."""
+    """Run a file as an import would, without its `__main__` block. `version` keys the cache."""
     if str(file.parent) not in sys.path:
         sys.path.insert(0, str(file.parent))
     task = runpy.run_path(str(file), run_name="__task__").get("task")

@@ -1,102 +1,162 @@
 """The data of a study: a bounded sample in memory, with examples that no trial trains on."""
 
-from itertools import islice
+from collections.abc import Iterable
+from itertools import chain, islice
 
 import torch
 
 from actlab.tasks import batches
 from actlab.tasks.batches import BATCH_SIZE, Batch, Data, Rows
-from actlab.tasks.rows import Axes, examples_in, picked
+from actlab.tasks.examples import ExampleAxes, examples_in, select_examples
 
-SAMPLE_BYTES = 256 << 20
-HELD_OUT = 5  # one example in so many
-HELD_ROWS = 2048
-LEAST_ROWS = 50  # distinct ones; fewer are a truth table, of which none can be spared
-REPEATED = 0.1  # of a batch's examples; with more, a second epoch has begun
+SAMPLE_BYTES = 256 << 20  # the most that a sample may take up
+HOLD_OUT_EVERY = 5  # one example in so many is for validation
+HELD_ROWS = 2048  # validation examples, at most
+LEAST_ROWS = 50  # distinct examples; fewer are a truth table, of which none can be spared
+LEAST_BATCHES = 4 * HOLD_OUT_EVERY  # read for even the shortest study, so that four are held out
+REPEATED_SHARE = 0.1  # of a batch's examples; if more were seen before, a second epoch has begun
+GOLDEN_RATIO = 0.618034  # its fractional part
+
+Sample = tuple[Data, list[Batch]]  # to train on, and to validate on
 
 
-def sample(data: Data, val_data: Data | None, steps: int) -> tuple[Data, list[Batch]]:
-    """What to train on, and what to score. The second is empty if nothing can be held out."""
-    held = None if val_data is None else batches.some(val_data, HELD_ROWS)
+def sample(data: Data, val_data: Data | None, steps: int) -> Sample:
+    """Read enough data for so many steps, and split it unless there is `val_data`.
+
+    The validation batches are empty if nothing can be held out.
+    """
+    validation = [] if val_data is None else batches.some(val_data, HELD_ROWS)
     if isinstance(data, Rows):
-        order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0), device="cpu")
-        row = max(batches.size_of(data.take(order[:1])), 1)
-        most = max(min(SAMPLE_BYTES // row, max(2 * steps * BATCH_SIZE, 8 * HELD_ROWS)), 1)
-        if held:
-            return Rows(data.take(order[:most].sort().values)), held
-        return _hold_out_rows(Rows(data.take(order[:most])))
-    count = max(steps + steps // (HELD_OUT - 1), 4 * HELD_OUT)
-    count = min(count, len(data)) if isinstance(data, list) else count
-    kept, left = [], SAMPLE_BYTES
+        indices = _random_indices(data, steps)
+        if validation:
+            return Rows(data.take(indices.sort().values)), validation
+        return _split_rows(Rows(data.take(indices)))
+    sampled = _read_batches(data, steps)
+    if validation:
+        return sampled, validation
+    return _split_batches(sampled)
+
+
+def _random_indices(data: Rows, steps: int) -> torch.Tensor:
+    """Pick twice the examples that training will use, or fewer if they take too much memory."""
+    order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0), device="cpu")
+    example_bytes = max(batches.size_of(data.take(order[:1])), 1)
+    wanted = max(2 * steps * BATCH_SIZE, 8 * HELD_ROWS)
+    count = min(wanted, SAMPLE_BYTES // example_bytes)
+    return order[: max(count, 1)]
+
+
+def _read_batches(data: Iterable[Batch], steps: int) -> list[Batch]:
+    """Copy a batch for each step, and as many more as will be held out."""
+    count = max(steps + steps // (HOLD_OUT_EVERY - 1), LEAST_BATCHES)
+    if isinstance(data, list):  # whose second epoch would be the same
+        count = min(count, len(data))
+    sampled = []
+    total_bytes = 0
     for batch in islice(batches.stream(data, 0), count):
-        kept.append(batches.copied(batch))
-        if (left := left - batches.size_of(batch)) <= 0:
+        sampled.append(batches.copied(batch))
+        total_bytes += batches.size_of(batch)
+        if total_bytes >= SAMPLE_BYTES:
             break
-    return (kept, held) if held else _hold_out_batches(kept)
+    return sampled
 
 
-def _every_fifth(keys: list[int]) -> set[int]:
+def _every_fifth(keys: Iterable[int]) -> set[int]:
+    """The keys to hold out. Duplicates share a key, and so they stay on one side."""
     distinct = list(dict.fromkeys(keys))
-    return set(distinct[HELD_OUT - 1 :: HELD_OUT][:HELD_ROWS] * (len(distinct) >= LEAST_ROWS))
-
-
-def _hold_out_rows(data: Rows) -> tuple[Rows, list[Batch]]:
-    keys = examples_in([data.tensors], axes=1).keys[0]
-    held = _every_fifth(keys)
-    out = torch.tensor([key in held for key in keys], device="cpu")
-    trained, scored = (Rows(data.take(own.nonzero().flatten())) for own in (~out, out))
-    return trained, batches.some(scored, HELD_ROWS) if held else []
-
-
-def _hold_out_batches(sampled: list[Batch]) -> tuple[list[Batch], list[Batch]]:
-    """A held example that comes round again in a later epoch is overwritten with another, so that
-    each batch keeps its shape. Where it cannot be, only the first epoch is used."""
-    keys, axes = examples_in(sampled)
-    distinct = {key for own in keys for key in own}
-    share = min(len(distinct) // HELD_OUT, HELD_ROWS)
-    if axes is None:
-        first = sampled[: _first_epoch(keys)]
-        out = _spread(len(first))[: min(len(first) // HELD_OUT, HELD_ROWS // len(keys[0]) + 1)]
-        trained = [own for index, own in enumerate(first) if index not in out]
-        return trained if out else sampled, [first[index] for index in out]
-    held, chosen = set[int](), list[int]()
     if len(distinct) < LEAST_ROWS:
+        return set()
+    return set(distinct[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY][:HELD_ROWS])
+
+
+def _split_rows(data: Rows) -> Sample:
+    keys = examples_in([data.tensors], may_be_sequence_first=False).keys[0]
+    held_out = _every_fifth(keys)
+    training = Rows(data.take(_indices_where([key not in held_out for key in keys])))
+    if not held_out:
+        return training, []
+    validation = Rows(data.take(_indices_where([key in held_out for key in keys])))
+    return training, batches.some(validation, HELD_ROWS)
+
+
+def _split_batches(sampled: list[Batch]) -> Sample:
+    """Hold examples out of batches that may span several epochs.
+
+    A held-out example is overwritten with another wherever it stands in a training batch, so that
+    each batch keeps its shape.
+    """
+    keys, axes = examples_in(sampled)
+    if axes is None:
+        return _split_first_epoch(sampled, keys)
+    if len(set(chain(*keys))) < LEAST_ROWS:
         return sampled, []
-    if max(map(len, keys)) > share:  # a few large batches
-        chosen = list(range(min(len(keys), HELD_OUT)))
-        held = _every_fifth([key for own in keys for key in own])
-    else:
-        for index in _spread(len(keys)):
-            if (fresh := {*keys[index]} - held) and len(held) + len(fresh) <= share:
-                held |= fresh
-                chosen.append(index)
+    held_out, validation_indices = _choose_held_out(keys)
 
-    def side(indices: list[int], *, out: bool) -> list[Batch]:
-        wanted = ((i, [(key in held) == out for key in keys[i]]) for i in indices)
-        return [_only(sampled[i], axes[i], flags) for i, flags in wanted if any(flags)]
-
-    return side(list(range(len(keys))), out=False), side(chosen, out=True)
+    training, validation = [], []
+    for batch, batch_keys, batch_axes in zip(sampled, keys, axes, strict=True):
+        is_trained = [key not in held_out for key in batch_keys]
+        if any(is_trained):
+            training.append(_fill_with(batch, batch_axes, is_trained))
+    for index in validation_indices:
+        is_held_out = [key in held_out for key in keys[index]]
+        if any(is_held_out):
+            validation.append(_fill_with(sampled[index], axes[index], is_held_out))
+    return training, validation
 
 
-def _spread(count: int) -> list[int]:
-    """In steps of the golden ratio, which reach every part of sorted data and follow no cycle."""
-    return sorted(range(count), key=lambda index: index * 0.618034 % 1)
+def _choose_held_out(keys: list[list[int]]) -> tuple[set[int], list[int]]:
+    """The keys to hold out, and the indices of the batches to take them from."""
+    wanted = min(len(set(chain(*keys))) // HOLD_OUT_EVERY, HELD_ROWS)
+    if max(map(len, keys)) > wanted:  # a whole batch would be too much
+        return _every_fifth(chain(*keys)), list(range(min(len(keys), HOLD_OUT_EVERY)))
+    held_out: set[int] = set()
+    indices = []
+    for index in _spread_indices(len(keys)):
+        new_keys = set(keys[index]) - held_out
+        if new_keys and len(held_out) + len(new_keys) <= wanted:
+            held_out |= new_keys
+            indices.append(index)
+    return held_out, indices
 
 
-def _first_epoch(keys: list[list[int]]) -> int:
-    """How many batches it has. Inputs that repeat within the first batch say nothing of that."""
-    seen, telling = set[int](), len({*keys[0]}) > (1 - REPEATED) * len(keys[0])
-    for index, own in enumerate(keys):
-        marks = own if telling else [hash(tuple(own))]
-        if sum(key in seen for key in marks) > REPEATED * len(marks):
+def _split_first_epoch(sampled: list[Batch], keys: list[list[int]]) -> Sample:
+    """Hold out whole batches. Later epochs are dropped, as their examples cannot be taken apart."""
+    epoch = sampled[: _first_epoch_length(keys)]
+    count = min(len(epoch) // HOLD_OUT_EVERY, HELD_ROWS // len(keys[0]) + 1)
+    if count == 0:
+        return sampled, []
+    validation_indices = _spread_indices(len(epoch))[:count]
+    training = [batch for index, batch in enumerate(epoch) if index not in validation_indices]
+    return training, [epoch[index] for index in validation_indices]
+
+
+def _spread_indices(count: int) -> list[int]:
+    """Order indices so that the first few reach every part of sorted data, and follow no cycle."""
+    return sorted(range(count), key=lambda index: index * GOLDEN_RATIO % 1)
+
+
+def _first_epoch_length(keys: list[list[int]]) -> int:
+    """Count the batches before the examples start to come round again."""
+    # If inputs repeat even within the first batch, only a whole batch that repeats is a sign.
+    if len(set(keys[0])) <= (1 - REPEATED_SHARE) * len(keys[0]):
+        keys = [[hash(tuple(batch_keys))] for batch_keys in keys]
+    earlier: set[int] = set()
+    for index, batch_keys in enumerate(keys):
+        repeated = sum(key in earlier for key in batch_keys)
+        if repeated > REPEATED_SHARE * len(batch_keys):
             return index
-        seen.update(marks)
+        earlier.update(batch_keys)
     return len(keys)
 
 
-def _only(batch: Batch, axes: Axes, wanted: list[bool]) -> Batch:
-    """With the wanted examples repeated in place of the others."""
-    if all(wanted):
+def _fill_with(batch: Batch, axes: ExampleAxes, is_wanted: list[bool]) -> Batch:
+    """A batch of the same size, in which the wanted examples are repeated in place of the rest."""
+    if all(is_wanted):
         return batch
-    rows = torch.tensor(wanted, device="cpu").nonzero().flatten()
-    return picked(batch, axes, rows.repeat(len(wanted) // len(rows) + 1)[: len(wanted)])
+    size = len(is_wanted)
+    indices = _indices_where(is_wanted)
+    return select_examples(batch, axes, indices.repeat(size // len(indices) + 1)[:size])
+
+
+def _indices_where(flags: list[bool]) -> torch.Tensor:
+    return torch.tensor(flags, device="cpu").nonzero().flatten()

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self, cast
 
 import numpy as np
@@ -20,34 +20,14 @@ from actlab.settings.labels import NETWORKS
 from actlab.settings.task import STEPS, TaskSettings
 from actlab.tasks import batches, devices
 from actlab.tasks.copies import OptimizerCopy, for_training
-from actlab.tasks.edits import data as data_edits
-from actlab.tasks.edits import layers as layer_edits
-from actlab.tasks.edits import optimizer as optimizer_edits
-from actlab.tasks.edits import weights as weight_edits
-from actlab.tasks.edits.edit import Edit, joined, refuse
+from actlab.tasks.edits.edit import Edit, EditedParts, refuse
+from actlab.tasks.edits.table import STRUCTURAL, edit_of
 from actlab.tasks.isolation import OwnRandom, errors_located
-from actlab.tasks.source import Parts, Source, Step, Supervised
-from actlab.tasks.survey import Survey, survey
+from actlab.tasks.source import Source, Step, Supervised
+from actlab.tasks.survey import survey
 
-# In the order in which they are made. Those that wrap layers come last, as paths then change.
-EDITS: dict[str, Callable[[TaskSettings, Survey], Edit]] = {
-    "optimizer": optimizer_edits.optimizer,
-    "lr": optimizer_edits.lr,
-    "weight_decay": optimizer_edits.weight_decay,
-    "unfreeze": weight_edits.unfreeze,
-    "init": weight_edits.init,
-    "init_scale": weight_edits.init_scale,
-    "bias": weight_edits.bias,
-    "activation": layer_edits.activation,
-    "leak": layer_edits.leak,
-    "output": layer_edits.output,
-    "loss": data_edits.loss,
-    "normalize": data_edits.normalize,
-    "dropout": layer_edits.dropout,
-    "norm": layer_edits.norm,
-    "clip": optimizer_edits.clip,
-}
-STRUCTURAL = ("activation", "output", "loss", "normalize", "dropout", "norm", "batch_size")
+CPU = torch.device("cpu")
+MakeOptimizer = Callable[[list[Tensor]], Optimizer]
 
 
 class Task(TaskSettings):
@@ -68,7 +48,7 @@ class Task(TaskSettings):
         model: nn.Module | Callable[[], nn.Module],
         data: Iterable[Any],
         loss: Callable[[Any, Any], Tensor] | None = None,
-        optimizer: Optimizer | Callable[[list[Tensor]], Optimizer] = torch.optim.Adam,
+        optimizer: Optimizer | MakeOptimizer = torch.optim.Adam,
         steps: int = STEPS,
         *,
         step: Step | None = None,
@@ -76,50 +56,36 @@ class Task(TaskSettings):
         score: Callable[[Any, Any], Any] | None = None,
         **changes: Any,
     ) -> None:
-        if (loss is None) == (step is None) or not callable(given := loss or step):
-            raise InputError(
-                "loss: pass either a function of the output and the target, or "
-                "step=lambda model, batch: ..."
-            )
-        if isinstance(given, nn.Module):
-            given = copy.deepcopy(given).requires_grad_(False)
-        builds = callable(model) and not isinstance(model, nn.Module)
-        own = None if builds else ModuleIndex(cast(nn.Module, model)).model
-        optimizer = getattr(optimizer, "optimizer", optimizer)  # inside a framework's wrapper
-        if isinstance(optimizer, Optimizer):
-            groups = optimizer.param_groups
-            if "lr" not in changes and any(
-                g.get("initial_lr", g.get("lr")) != g.get("lr") for g in groups
-            ):
-                raise InputError(
-                    "optimizer: a scheduler has changed its rate, and a Task trains at a constant "
-                    "one. Say which with lr="
-                )
-            optimizer = OptimizerCopy.of(optimizer, own)
-        elif not callable(optimizer):
-            raise InputError("optimizer: expected one of torch.optim, or a function that makes one")
         paired = step is None
+        step = _checked_step(loss, step)
+        module = _unwrapped_module(model)
+        make_optimizer = _optimizer_factory(optimizer, module, has_rate="lr" in changes)
+        if module is not None:
+            model = for_training(model_copy(module, CPU))
         source = Source(
-            model if own is None else for_training(model_copy(own, torch.device("cpu"))),
-            batches.checked("data", data, paired=paired),
-            Supervised(given) if paired else given,
-            optimizer,
-            paired,
-            None if own is None else device_of(own),
-            None if val_data is None else batches.checked("val_data", val_data, paired=paired),
-            score,
+            model=model,
+            data=batches.checked("data", data, paired=paired),
+            step=step,
+            optimizer=make_optimizer,
+            paired=paired,
+            device=None if module is None else device_of(module),
+            score=score,
         )
-        super().__init__(**_as_written(source), steps=steps, **changes)
+        if val_data is not None:
+            source.val_data = batches.checked("val_data", val_data, paired=paired)
+        super().__init__(**_written_settings(source), steps=steps, **changes)
         self._source = source
 
     @classmethod
     def of(cls, source: Source, settings: TaskSettings | None = None) -> Self:
-        task = cls.model_construct(**dict(settings or _as_written(source)))
+        """A task that shares an existing source. Without settings, nothing in it is changed."""
+        task = cls.model_construct(**dict(settings or _written_settings(source)))
         task._source = source
         return task
 
     @property
     def source(self) -> Source:
+        """The user's code and data, which no change alters."""
         return self._source
 
     @property
@@ -128,81 +94,146 @@ class Task(TaskSettings):
         return torch.device(self.device or self.source.place)
 
     def sampled(self) -> Self:
-        """On a bounded sample of its data, part of which is held out unless it has `val_data`."""
+        """The task on a bounded sample of its data, part of which is held out for validation.
+
+        Nothing is held out if it has `val_data`.
+        """
         return self.of(self.source.sample(self.steps), self)
 
     def edit(self) -> Edit:
-        """All its changes. One that cannot apply is refused."""
-        wanted = [name for name in EDITS if name in self.changes]
-        found = survey(self.source)
-        return joined(
-            [*(EDITS[name](self, found) for name in wanted), optimizer_edits.schedule(self, found)]
-        )
+        """The lines that make all its changes. A change that cannot apply is refused."""
+        return edit_of(self, survey(self.source))
 
-    def parts(self) -> Parts:
-        """A fresh copy with the changes made. The caller makes its random numbers active."""
+    def parts(self) -> EditedParts:
+        """A fresh copy with the changes made. Call it inside `running`, which seeds it."""
         edit = self.edit()
-        parts = self.source.parts(self.seed, self.place)
-        parts.step = devices.step_on(parts.step, self.place)
-        edit.apply(parts)
-        if self.source.is_sample:  # which no loop of the user's has to be equalled on
-            optimizer_edits.fuse(parts.optimizer)
+        unchanged = self.source.parts(self.seed, self.place)
+        unchanged.step = devices.step_on(unchanged.step, self.place)
+        parts = edit.apply(unchanged)
+        if self.source.is_sample:  # on which nothing has to equal the user's loop bit for bit
+            _fuse_adam(parts.optimizer)
         return parts
 
     @contextmanager
     def running(self, random: OwnRandom | None = None) -> Iterator[None]:
-        """The context for running the user's code: with its own random numbers, by default from
-        the seed's start, with errors that name the user's line, and safely on its device."""
-        random = random or self.source.random(self.seed, self.place)
-        guard = devices.guard_on(self.place, self.source.place)
-        if not survey(self.source).needs_guard:
-            guard = nullcontext()
+        """The context in which the user's code runs.
+
+        It has its own random numbers, by default from the start of the seed's. Its errors name
+        the user's line, and on an accelerator it is guarded if it has to be.
+        """
+        if random is None:
+            random = self.source.random(self.seed, self.place)
+        guard: AbstractContextManager[object] = nullcontext()
+        if survey(self.source).needs_guard:
+            guard = devices.guard_on(self.place, self.source.place)
         with random.active(), errors_located(), guard:
             yield
 
     def check(self) -> Self:
-        """Refuse what cannot be trained, by trying any change of structure on a batch."""
+        """Refuse what cannot be trained. A change of structure is tried on one batch."""
         if self.place.type == "cuda" and (self.place.index or 0) >= torch.cuda.device_count():
             raise refuse("device", f"PyTorch finds no GPU {self.device!r} on this computer")
         if self.batch_size and not isinstance(self.source.data, batches.Rows):
             raise refuse("batch_size", "its data comes in batches already")
-        survey(self.source)
         self.edit()
-        if changed := tuple(pair for pair in self.changes.items() if pair[0] in STRUCTURAL):
-            self.source.once(changed, lambda: self._try_out(", ".join(dict(changed))))
+        structural = {name: value for name, value in self.changes.items() if name in STRUCTURAL}
+        if structural:
+            self.source.once(tuple(structural.items()), lambda: self._try_one_batch(structural))
         return self
 
     def trained(self, weights: dict[str, np.ndarray]) -> nn.Module:
-        """A copy that holds these weights, in eval mode."""
+        """A copy with the changes made that holds these weights, in eval mode."""
         with self.running():
             model = self.parts().model
-        model.load_state_dict({n: torch.tensor(own) for n, own in weights.items()}, strict=False)
+        state = {name: torch.tensor(values) for name, values in weights.items()}
+        model.load_state_dict(state, strict=False)
         return model.eval()
 
-    def _try_out(self, names: str) -> None:
-        batch = batches.moved(batches.copied(self.source.probes(self.batch_size)[0]), self.place)
+    def _try_one_batch(self, changed: Iterable[str]) -> None:
+        """Run forward and backward once, and blame any error on the settings that are named."""
+        batch = self.source.probes(self.batch_size)[0]
+        batch = batches.moved(batches.copied(batch), self.place)
         try:
             with self.running():
                 parts = self.parts()
                 parts.step(parts.model, batch).backward()
         except InputError as error:
-            raise refuse(names, f"the model does not run with this change ({error})") from None
+            reason = f"the model does not run with this change ({error})"
+            raise refuse(", ".join(changed), reason) from None
 
 
 def device_of(model: nn.Module) -> torch.device:
-    places = {own.device for own in itertools.chain(model.parameters(), model.buffers())}
-    if len(places - {torch.device("cpu")}) > 1 or ModuleIndex(model).sharded:
+    """The one device that a model lies on. Tensors on the CPU beside it do not count."""
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    accelerators = {tensor.device for tensor in tensors} - {CPU}
+    if len(accelerators) > 1 or ModuleIndex(model).sharded:
         raise InputError("model: it lies on several devices, and a copy is trained on one")
-    return max(places, key=lambda own: own.type != "cpu", default=torch.device("cpu"))
+    return accelerators.pop() if accelerators else CPU
 
 
-def _as_written(source: Source) -> dict[str, Any]:
-    """Builds it once, which also shows where a function of the user's puts the model."""
+def _checked_step(loss: Callable | None, step: Step | None) -> Step:
+    """Make a step out of whichever of the two was given."""
+    function = step if loss is None else loss
+    both_given = loss is not None and step is not None
+    if both_given or not callable(function):
+        raise InputError(
+            "loss: pass either a function of the output and the target, or "
+            "step=lambda model, batch: ..."
+        )
+    if isinstance(function, nn.Module):  # whose parameters must get no gradients from us
+        function = copy.deepcopy(function).requires_grad_(False)
+    return Supervised(function) if step is None else function
+
+
+def _unwrapped_module(model: nn.Module | Callable[[], nn.Module]) -> nn.Module | None:
+    """The module inside any wrappers, or None for a function that builds one."""
+    if callable(model) and not isinstance(model, nn.Module):
+        return None
+    return ModuleIndex(cast(nn.Module, model)).model
+
+
+def _optimizer_factory(
+    optimizer: Optimizer | MakeOptimizer, module: nn.Module | None, *, has_rate: bool
+) -> MakeOptimizer:
+    """A function that makes such an optimizer for a copy. `has_rate` says that `lr=` was given."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # inside a framework's wrapper
+    if not isinstance(optimizer, Optimizer):
+        if not callable(optimizer):
+            raise InputError("optimizer: expected one of torch.optim, or a function that makes one")
+        return optimizer
+    for group in optimizer.param_groups:
+        rate = group.get("lr")
+        if group.get("initial_lr", rate) != rate and not has_rate:
+            raise InputError(
+                "optimizer: a scheduler has changed its rate, and a Task trains at a constant "
+                "one. Say which with lr="
+            )
+    return OptimizerCopy.of(optimizer, module)
+
+
+def _written_settings(source: Source) -> dict[str, Any]:
+    """Build the model once, to read its name and learning rate.
+
+    That also shows which device a function of the user's puts it on, which the source is told.
+    """
     with source.random().active(), errors_located():
         parts = source.parts()
     source.device = source.device or device_of(parts.model)
     name = type(parts.model).__name__
-    return {
-        "network": name + " model" * (name in NETWORKS),
-        "written_lr": highest(parts.optimizer, "lr"),
-    }
+    if name in NETWORKS:  # or it would be taken for the built-in network of that name
+        name += " model"
+    return {"network": name, "written_lr": highest(parts.optimizer, "lr")}
+
+
+def _fuse_adam(optimizer: Optimizer) -> None:
+    """Adam in one kernel takes a quarter off a small model's step, and rounds differently."""
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
+        return
+    for group in optimizer.param_groups:
+        has_other_mode = group["foreach"] or group["differentiable"] or group["capturable"]
+        if not has_other_mode and all(map(_can_be_fused, group["params"])):
+            group["fused"] = True
+
+
+def _can_be_fused(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() and parameter.is_contiguous() and parameter.is_cpu

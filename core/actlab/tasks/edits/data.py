@@ -1,177 +1,137 @@
-"""Changes at the two ends of a model: the scale of its inputs and targets, and its loss."""
-
-from collections.abc import Callable
-from functools import partial
+"""Standardises a model's inputs, and scales its output to targets that are large."""
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from actlab.capture.tensors import as_rows, tensors_in
 from actlab.diagnose.evidence import LARGE
-from actlab.measure.baselines import is_binary
 from actlab.settings.task import TaskSettings
-from actlab.tasks.edits.edit import Edit, expression, joined, refuse
+from actlab.tasks.edits.edit import Lines, refuse
 from actlab.tasks.edits.layers import CONVOLUTIONS
-from actlab.tasks.edits.weights import owner
-from actlab.tasks.source import Parts, Supervised
+from actlab.tasks.edits.lines import expression, number
 from actlab.tasks.survey import Survey
 
-LISTED = 256  # means and deviations, at most; beyond that, all columns share one
+MOST_COLUMNS = 256  # whose means are written out; beyond that, all columns share one
+MOST_CHANNELS = 4  # of an image; more columns than that may be its pixels
+DIGITS = 6  # significant ones, in a mean or a standard deviation that is written out
+
+STANDARDISE_INPUT = """\
+def _standardise(module, args, mean=_x_mean, std=_x_std):
+    return (args[0] - mean.to(args[0])) / std.to(args[0]), *args[1:]
+{module}.register_forward_pre_hook(_standardise)"""
+RESCALE_OUTPUT = """\
+def _rescale(module, args, output, mean=_y_mean, std=_y_std):
+    return output * std.to(output) + mean.to(output)
+model.register_forward_hook(_rescale)"""
 
 
-def inputs(found: Survey) -> Tensor | None:
-    """What the model is given first, on all the probes that a batch holds as it is."""
-    if found.entry is None or not found.entry[1].is_floating_point():
+def normalize(task: TaskSettings, survey: Survey) -> Lines:
+    """Both happen inside the model, which goes on taking and giving the numbers that it did."""
+    if not task.normalize:
+        return []
+    lines = _standardise_input(survey) + _rescale_output(survey)
+    if not lines:
+        raise refuse("normalize", "the model's first argument is not a tensor of real numbers")
+    return lines
+
+
+def inputs(survey: Survey) -> Tensor | None:
+    """The model's first argument, if it is a tensor of real numbers.
+
+    If it comes straight from the batch, it is gathered from all the probe batches. If the step
+    has computed it, only the first batch's is known.
+    """
+    if survey.first_input is None or not survey.first_input.tensor.is_floating_point():
         return None
-    given = found.entry[1].cpu()
-    same = (
-        place
-        for place, own in enumerate(tensors_in(found.probes[0]))
-        if own.numel() == given.numel() and torch.equal(own.cpu().flatten(), given.flatten())
-    )
-    if (place := next(same, None)) is None:
-        return given
-    alike = (tensors_in(batch)[place].cpu() for batch in found.probes)
-    shape = tensors_in(found.probes[0])[place].shape[1:]
-    return torch.cat([own.reshape(-1, *given.shape[1:]) for own in alike if own.shape[1:] == shape])
+    given = survey.first_input.tensor.cpu()
+    for position, tensor in enumerate(tensors_in(survey.probes[0])):
+        if tensor.numel() == given.numel() and tensor.cpu().flatten().equal(given.flatten()):
+            gathered = [tensors_in(batch)[position].cpu() for batch in survey.probes]
+            alike = [part for part in gathered if part.shape[1:] == tensor.shape[1:]]
+            return torch.cat([part.reshape(-1, *given.shape[1:]) for part in alike])
+    return given
 
 
-def targets(found: Survey) -> Tensor | None:
-    ys = [batch[1] for batch in found.probes if found.paired and isinstance(batch[1], Tensor)]
-    alike = [y.cpu() for y in ys if y.ndim and y.shape[1:] == ys[0].shape[1:]]
+def targets(survey: Survey) -> Tensor | None:
+    """The targets of all the probe batches that are shaped like the first."""
+    if not survey.paired:
+        return None
+    gathered = [batch[1] for batch in survey.probes if isinstance(batch[1], Tensor)]
+    alike = [y.cpu() for y in gathered if y.ndim and y.shape[1:] == gathered[0].shape[1:]]
     return torch.cat(alike) if alike else None
 
 
-def large_targets(found: Survey) -> Tensor | None:
-    """As (rows, outputs), if they are numbers that a fresh output layer is far from."""
-    y, out = targets(found), found.output
-    if y is None or out is None or not y.is_floating_point() or y[0].numel() != out[0].numel():
+def large_targets(survey: Survey) -> Tensor | None:
+    """The targets as (examples, outputs), if they are far beyond what a fresh model outputs."""
+    y, output = targets(survey), survey.output
+    if y is None or output is None:
         return None
-    return y.reshape(len(y), -1) if y.square().mean().sqrt() > LARGE else None
+    is_regression = y.is_floating_point() and y[0].numel() == output[0].numel()
+    if is_regression and y.square().mean().sqrt() > LARGE:
+        return y.reshape(len(y), -1)
+    return None
 
 
-def moments(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Shaped to go with `x`. Pixels share theirs, or a corner that is nearly always black would
-    become the loudest input."""
-    rows = as_rows(x.double(), axis)
-    mean, std, spans = rows.mean(0), rows.std(0), rows.amax(0) - rows.amin(0)
-    pixels = rows.shape[1] > 4 and (rows.amin(0) == rows.min()).float().mean() > 0.5
-    if (pixels and spans.median() > spans.max() / 2) or rows.shape[1] > LISTED:
-        mean, std = rows.mean(), rows.std()
+def _standardise_input(survey: Survey) -> Lines:
+    x = inputs(survey)
+    if survey.first_input is None or x is None or x.numel() < 2:
+        return []
+    first_layer = survey.owner(survey.applied_weights[0]) if survey.applied_weights else None
+    has_channels = x.ndim > 3 or (x.ndim == 3 and isinstance(first_layer, CONVOLUTIONS))
+    mean, std = _mean_and_std(x, axis=1 if has_channels else -1)
+    return [
+        f"_x_mean = {_tensor_code(mean)}",
+        f"_x_std = {_tensor_code(std)}",
+        STANDARDISE_INPUT.format(module=expression(survey.model, survey.first_input.path)),
+    ]
+
+
+def _rescale_output(survey: Survey) -> Lines:
+    y = large_targets(survey)
+    if y is None or survey.output is None:
+        return []
+    if y.shape[1:] != survey.output.shape[1:]:
+        y = y.view(-1, 1)  # all outputs share one mean
+    mean, std = _mean_and_std(y, axis=-1)
+    return [f"_y_mean = {_tensor_code(mean)}", f"_y_std = {_tensor_code(std)}", RESCALE_OUTPUT]
+
+
+def _mean_and_std(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """For each index along the axis or for all together, shaped to broadcast against `x`."""
+    table = as_rows(x.double(), axis)  # (examples, columns)
+    if table.shape[1] > MOST_COLUMNS or _looks_like_pixels(table):
+        mean, std = table.mean(), table.std()
+    else:
+        mean, std = table.mean(0), table.std(0)
+    # A constant column differs from its mean only by float32's rounding, and is not scaled.
     std = torch.where(std > 1e-12 + 1e-7 * mean.abs(), std, 1)
-    shape = (-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if mean.numel() > 1 else ()
-    rounded = ([float(f"{value:.6g}") for value in own.flatten().tolist()] for own in (mean, std))
-    mean, std = (torch.tensor(own, dtype=torch.float64).view(shape) for own in rounded)
-    return mean, std
+    if mean.numel() == 1:
+        return mean.view(()), std.view(())
+    later_axes = x.ndim - 1 - axis % x.ndim
+    shape = (-1, *[1] * later_axes)
+    return mean.view(shape), std.view(shape)
 
 
-def _literal(name: str, values: Tensor) -> str:
-    shape = f".view({', '.join(map(str, values.shape))})" * (values.ndim > 1)
-    listed = values.flatten().tolist() if values.ndim else values.item()
-    return f"{name} = torch.tensor({listed}){shape}"
+def _looks_like_pixels(table: Tensor) -> bool:
+    """Whether most columns share their lowest value, and have much the same range.
+
+    Pixels must share one mean and deviation. Otherwise a corner that is nearly always black would
+    become the loudest input.
+    """
+    if table.shape[1] <= MOST_CHANNELS:
+        return False
+    lowest = table.amin(0)
+    ranges = table.amax(0) - lowest
+    share_lowest = (lowest == table.min()).float().mean() > 0.5
+    return bool(share_lowest and ranges.median() > ranges.max() / 2)
 
 
-def _standardised(mean: Tensor, std: Tensor, module: nn.Module, args: tuple) -> tuple:
-    return (args[0] - mean.to(args[0])) / std.to(args[0]), *args[1:]
-
-
-def _rescaled(mean: Tensor, std: Tensor, module: nn.Module, args: tuple, y: Tensor) -> Tensor:
-    return y * std.to(y) + mean.to(y)
-
-
-def normalize(task: TaskSettings, found: Survey) -> Edit:
-    """Inside the model, which goes on taking and giving the numbers that it did."""
-    if not task.normalize:
-        return Edit()
-    edits = []
-    if found.entry and (x := inputs(found)) is not None and x.ndim and x.numel() > 1:
-        first = owner(found, found.applied[0]) if found.applied else None
-        channels = x.ndim > 3 or (x.ndim == 3 and isinstance(first, CONVOLUTIONS))
-        path, (mean, std) = found.entry[0], moments(x, 1 if channels else -1)
-        hook = partial(_standardised, mean, std)
-        lines = [
-            _literal("_x_mean", mean),
-            _literal("_x_std", std),
-            f"{expression(found.model, path)}.register_forward_pre_hook(",
-            "    lambda _, x, m=_x_mean, s=_x_std: ((x[0] - m.to(x[0])) / s.to(x[0]), *x[1:])",
-            ")",
-        ]
-        edits.append(
-            Edit(
-                lambda parts: parts.model.get_submodule(path).register_forward_pre_hook(hook),
-                "\n".join(lines),
-            )
-        )
-    if (y := large_targets(found)) is not None and found.output is not None:
-        y_mean, y_std = moments(y if y.shape[1:] == found.output.shape[1:] else y.view(-1, 1), -1)
-        lines = [
-            _literal("_y_mean", y_mean),
-            _literal("_y_std", y_std),
-            "model.register_forward_hook(",
-            "    lambda _, x, y, m=_y_mean, s=_y_std: y * s.to(y) + m.to(y)",
-            ")",
-        ]
-        rescale = partial(_rescaled, y_mean, y_std)
-        edits.append(
-            Edit(lambda parts: parts.model.register_forward_hook(rescale), "\n".join(lines))
-        )
-    if not edits:
-        raise refuse("normalize", "the model's first argument is not a tensor of real numbers")
-    return joined(edits)
-
-
-def _by_last_axis(ignored: int, output: Tensor, target: Tensor) -> Tensor:
-    classes = target.flatten().long()
-    return functional.cross_entropy(output.flatten(0, -2), classes, ignore_index=ignored)
-
-
-def _alike(function: str, output: Tensor, target: Tensor) -> Tensor:
-    return getattr(functional, function)(output, target.reshape(output.shape).to(output))
-
-
-def _check_classes(classes: Tensor, count: int) -> None:
-    """On CUDA, a class that has no output fails an assert that the process does not survive."""
-    if ((classes < 0) | (classes >= count)).any():
-        raise refuse("loss", f"the targets are not all classes from 0 to {count - 1}")
-
-
-def _usual_loss(found: Survey, out: Tensor, ys: Tensor) -> tuple[Callable, str]:
-    """The function, and its call in `torch.nn.functional`."""
-    y, (written, options) = found.probes[0][1], found.loss
-    if out.numel() == y.numel():
-        one_hot = out.ndim == 2 and out.shape[1] > 1 and ((ys.sum(-1) - 1).abs() < 1e-4).all()
-        binary = "binary" in written or (is_binary(ys) and "mse" not in written)
-        name = "binary_cross_entropy_with_logits" if binary else "mse_loss"
-        if one_hot and ys.min() >= 0:  # a watched loop may have made these rows out of classes
-            code = "cross_entropy(output, target.to(output) if target.ndim > 1 else target)"
-            return partial(_alike, "cross_entropy"), code
-        return partial(_alike, name), f"{name}(output, target.reshape(output.shape).to(output))"
-    if not (ys % 1).any() and out.shape[:-1].numel() == y.numel():
-        ignored = options.get("ignore_index", -100)
-        _check_classes(ys[ys != ignored], out.shape[-1])
-        extra = f", ignore_index={ignored}" * (ignored != -100)
-        code = f"cross_entropy(output.flatten(0, -2), target.flatten().long(){extra})"
-        return partial(_by_last_axis, ignored), code
-    if y.dtype == torch.int64 and y.shape == (len(out), *out.shape[2:]):
-        _check_classes(ys[ys != -100], out.shape[1])
-        return functional.cross_entropy, "cross_entropy(output, target)"
-    shapes = f"{tuple(out.shape)} and {tuple(y.shape)}"
-    raise refuse("loss", f"no usual loss takes outputs and targets of shapes {shapes}")
-
-
-def loss(task: TaskSettings, found: Survey) -> Edit:
-    """The usual loss for these outputs and targets. Classes are taken to come as logits."""
-    if not found.paired or found.output is None or (ys := targets(found)) is None:
-        raise refuse("loss", "it is worked out inside `step`, or not from one output and a target")
-    function, code = _usual_loss(found, found.output, ys)
-    if task.loss != "auto" and str(task.loss) not in code:
-        raise refuse("loss", f"these targets call for {code.partition('(')[0]}")
-
-    def apply(parts: Parts) -> None:
-        parts.step = Supervised(function)
-
-    return Edit(
-        apply,
-        f"def loss_fn(output, target):  # in place of your loss\n    return nn.functional.{code}",
-    )
+def _tensor_code(values: Tensor) -> str:
+    """In float64, so that the numbers are the ones written in a model of any precision."""
+    numbers = ", ".join(number(float(f"{value:.{DIGITS}g}")) for value in values.flatten().tolist())
+    if values.ndim:
+        numbers = f"[{numbers}]"
+    code = f"torch.tensor({numbers}, dtype=torch.float64)"
+    if values.ndim > 1:
+        code += f".view{tuple(values.shape)}"
+    return code

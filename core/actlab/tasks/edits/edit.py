@@ -1,79 +1,130 @@
-"""A change to a task has two forms, which stand side by side: one is applied, one is pasted."""
+"""Runs the lines of a change on a copy of the model. They are the lines that the user pastes."""
 
-import keyword
-import re
-import textwrap
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+import ast
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
+import cloudpickle
+import torch
 from torch import nn
 
 from actlab.errors import InputError
-from actlab.tasks.source import Parts
-
-LISTS = (nn.Sequential, nn.ModuleList, nn.ParameterList)
-
-
-class Edit(NamedTuple):
-    """What is done to a copy, and the lines that do the same to the user's own `model` and
-    `optimizer`. An edit that cannot be made raises `InputError` when it is planned."""
-
-    apply: Callable[[Parts], object] = lambda parts: None
-    code: str = ""
+from actlab.tasks.isolation import PASTED_LINES
+from actlab.tasks.source import Parts, Supervised
 
 
-def joined(edits: Iterable[Edit]) -> Edit:
-    listed = list(edits)
-    code = "\n".join(own.code for own in listed if own.code)
-    return Edit(lambda parts: [own.apply(parts) for own in listed], code)
+@dataclass(frozen=True)
+class ManualChange:
+    """A change that no pasted line can make: to a call inside `forward`, or to a typed formula.
+
+    `instruction` tells the user what to do. It quotes their own text, and so it is never run.
+    `make` does the same to a copy of the model.
+    """
+
+    instruction: str
+    make: Callable[[nn.Module], None]
+
+
+# Each string is one or more whole statements. They may use `torch`, `nn`, `model` and `optimizer`,
+# and may bind `optimizer` and `loss_fn`. Any other name that they bind starts with an underscore,
+# so that it replaces none of the user's.
+Lines = list[str | ManualChange]
+# The names under which the lines hold parts of the model or optimizer for a moment.
+LOOP_VARIABLES = ("_group", "_layer", "_norm", "_p", "_w", "_b")
+
+
+@dataclass(eq=False)
+class EditedParts(Parts):
+    """A copy with a task's changes made. `variables` are those that the lines' hooks still use."""
+
+    variables: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Edit:
+    """All the changes of one task, in order.
+
+    The strings are executed. Write names and numbers into them only through `edits.lines`.
+    """
+
+    lines: Lines
+
+    @property
+    def code(self) -> str:
+        """What to paste into a script, after its `model` and `optimizer` are made."""
+        texts = []
+        for line in self.lines:
+            if isinstance(line, ManualChange):
+                # A line break in a file's name would end the comment, and start a statement.
+                texts.append(" ".join(line.instruction.splitlines()))
+            elif line:
+                texts.append(line)
+        # A call that several modules make is edited once.
+        return "\n".join(_without_repeated_comments(texts))
+
+    def apply(self, parts: Parts) -> EditedParts:
+        """Run the lines on a copy, whose model is changed in place."""
+        variables: dict[str, Any] = {
+            "torch": torch,
+            "nn": nn,
+            "model": parts.model,
+            "optimizer": parts.optimizer,
+        }
+        for line in self.lines:
+            if isinstance(line, ManualChange):
+                line.make(parts.model)
+            else:
+                _execute(line, variables)
+        return _edited_parts(parts, variables)
+
+
+class PastedFunction:
+    """A function that the lines define. Unlike the function itself, it can be pickled.
+
+    A hook becomes part of the trained model, which the user may pass to `torch.save`.
+    """
+
+    def __init__(self, function: Callable) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __getstate__(self) -> bytes:
+        return cloudpickle.dumps(self._function)
+
+    def __setstate__(self, state: bytes) -> None:
+        self._function = pickle.loads(state)
 
 
 def refuse(setting: str, reason: str) -> InputError:
+    """The error for a change that cannot be made to this task."""
     return InputError(f"{setting}: {reason}")
 
 
-def expression(model: nn.Module, path: str) -> str:
-    """Such as `model.features[3]` for "features.3". A name is not always a position."""
-    text, owner = "model", model
-    for part in filter(None, path.split(".")):
-        if part.isidentifier() and not keyword.iskeyword(part):
-            text += f".{part}"
-        elif isinstance(owner, LISTS) and part.isdecimal() and _is_at(owner, part):
-            text += f"[{part}]"
-        else:
-            text = f"getattr({text}, {part!r})"
-        owner = getattr(owner, part)
-    return text
+def _execute(code: str, variables: dict[str, Any]) -> None:
+    """Run one statement at a time, so that a function is wrapped before it is registered."""
+    for statement in ast.parse(code).body:
+        exec(compile(ast.Module([statement], []), PASTED_LINES, "exec"), variables)
+        if isinstance(statement, ast.FunctionDef):
+            variables[statement.name] = PastedFunction(variables[statement.name])
 
 
-def _is_at(owner: nn.Sequential | nn.ModuleList | nn.ParameterList, name: str) -> bool:
-    return int(name) < len(owner) and owner[int(name)] is getattr(owner, name)
+def _edited_parts(parts: Parts, variables: dict[str, Any]) -> EditedParts:
+    optimizer = variables["optimizer"]
+    step = Supervised(variables["loss_fn"]) if "loss_fn" in variables else parts.step
+    # The variables and their functions form a cycle, which only the garbage collector frees. It
+    # must not keep a finished trial's weights in memory until then.
+    for name in ("model", "optimizer", *LOOP_VARIABLES):
+        variables.pop(name, None)
+    return EditedParts(model=parts.model, optimizer=optimizer, step=step, variables=variables)
 
 
-def assignment(model: nn.Module, path: str, value: str) -> str:
-    target = expression(model, path)
-    return f"s{target[1:-1]}, {value})" if target.endswith(")") else f"{target} = {value}"
-
-
-def for_each(model: nn.Module, variable: str, paths: Iterable[str], *body: str) -> str:
-    """A loop over some of the model's modules or parameters, or nothing if there is none.
-    Like every name that pasted lines bind, its variable gets an underscore: `b` may be in use."""
-    body = tuple(re.sub(rf"(?<![\w.]){variable}\b", f"_{variable}", line) for line in body)
-    listed = ", ".join(expression(model, path) for path in paths)
-    if len(listed) > 72:
-        listed = (
-            f"\n{textwrap.indent(textwrap.fill(listed, 84, break_long_words=False), '    ')},\n"
-        )
-    lines = [f"for _{variable} in [{listed}]:", *(f"    {line}" for line in body)]
-    return "\n".join(lines) if listed else ""
-
-
-def assign(model: nn.Module, path: str, value: object) -> None:
-    owner, _, name = path.rpartition(".")
-    setattr(model.get_submodule(owner), name, value)
-
-
-def aliases(model: nn.Module, path: str) -> list[str]:
-    """Every path to a module that may be shared. Any other attribute has only its own."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    return [name for name, own in modules.items() if own is modules.get(path)] or [path]
+def _without_repeated_comments(texts: list[str]) -> list[str]:
+    kept: list[str] = []
+    for text in texts:
+        if not (text.startswith("#") and text in kept):
+            kept.append(text)
+    return kept

@@ -2,194 +2,247 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-from actlab.engine.modules import Step, Typed, activation_module
+from actlab.engine.modules import activation_module
 from actlab.private_torch import Dropout
 from actlab.settings.task import TaskSettings
-from actlab.tasks.calls import replace_call
-from actlab.tasks.edits.edit import (
-    Edit,
-    aliases,
-    assign,
-    assignment,
-    expression,
-    for_each,
-    joined,
-    refuse,
-)
-from actlab.tasks.edits.weights import ADD_TO_OPTIMIZER, add_to_optimizer, owner
-from actlab.tasks.source import Parts
-from actlab.tasks.survey import Survey, Use
+from actlab.tasks.calls import CallSite, replace_call
+from actlab.tasks.edits.edit import Lines, ManualChange, refuse
+from actlab.tasks.edits.lines import add_to_optimizer, assignment, expression, for_each, number
+from actlab.tasks.places import FunctionPlace
+from actlab.tasks.survey import Survey
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LAYERS = (nn.Linear, *CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-BATCH_NORMS = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}
+# By the number of dimensions of a layer's output.
+BATCH_NORMS = {2: "BatchNorm1d", 3: "BatchNorm1d", 4: "BatchNorm2d", 5: "BatchNorm3d"}
+DEFAULT_LEAK = 0.01  # the negative slope of `nn.LeakyReLU`
+NO_ACTIVATION = "nn.Identity()"
+SQUASH_OUTPUT = """\
+def _squash(module, args, output):
+    return output.{call}
+model.register_forward_hook(_squash)"""
+SQUASHING_CALLS = {
+    "softmax": "softmax(-1)",
+    "sigmoid": "sigmoid()",
+    "tanh": "tanh()",
+    "relu": "relu()",
+}
 
 
-def _replaced(found: Survey, uses: Iterable[Use], make: Callable[[], nn.Module], code: str) -> Edit:
-    """A module or an attribute is assigned. A call has to be edited where it is written."""
-    uses = list(uses)
-    paths = [path for use in uses if not use.call for path in aliases(found.model, use.path)]
-    paths = list(dict.fromkeys(paths))
-    # In eval mode, such a layer applies a ReLU or a GELU of its own unless this is cleared.
-    fused = [path.rpartition(".")[0] for path in paths]
-    fused = [p for p in fused if hasattr(found.model.get_submodule(p), "activation_relu_or_gelu")]
-
-    def apply(parts: Parts) -> None:
-        for path in paths:
-            assign(parts.model, path, make())
-        for path in fused:
-            assign(parts.model, f"{path}.activation_relu_or_gelu", 0)
-        for use in uses:
-            if use.call:
-                replace_call(parts.model.get_submodule(use.path), use.call, make().forward)
-
-    lines = [assignment(found.model, path, code) for path in paths]
-    lines.append(for_each(found.model, "layer", fused, "layer.activation_relu_or_gelu = 0"))
-    calls = dict.fromkeys(use.call for use in uses if use.call)
-    instead = "leave out {}" if code == "nn.Identity()" else f"use {code} in place of {{}}"
-    for call in calls:
-        kept = ", and assign its result" * call.dropped
-        lines.append(f"# In {call.place}, {instead.format(call.function)}{kept}: {call.text}")
-    return Edit(apply, "\n".join(filter(None, lines)))
-
-
-def activation(task: TaskSettings, found: Survey) -> Edit:
-    if not found.activations:
+def activation(task: TaskSettings, survey: Survey) -> Lines:
+    """Replace every hidden activation that is not a gate."""
+    if not survey.activations:
         raise refuse("activation", "no hidden activation was found that is not a gate")
-    name, leak = task.activation or "", 0.01 if task.leak is None else task.leak
-    module = activation_module(name, leak)
-    code = f"nn.{type(module).__name__}({f'{leak:g}' * (name == 'leaky_relu')})"
-    if isinstance(module, Step | Typed):
-        code = f"...  # a module that computes {name}"
-    return _replaced(found, found.activations, partial(activation_module, name, leak), code)
+    name = task.activation or ""
+    slope = DEFAULT_LEAK if task.leak is None else task.leak
+    make_module = partial(activation_module, name, slope)
+    class_name = type(make_module()).__name__
+    if not hasattr(nn, class_name):
+        return _replace_with_formula(survey, name, make_module)
+    arguments = number(slope) if name == "leaky_relu" else ""
+    return _replace(survey, survey.activations, f"nn.{class_name}({arguments})", make_module)
 
 
-def leak(task: TaskSettings, found: Survey) -> Edit:
-    if task.activation:
-        return Edit()
-    if {site.activation for site in found.hidden} != {"leaky_relu"}:
+def leak(task: TaskSettings, survey: Survey) -> Lines:
+    if task.activation:  # its lines have the slope
+        return []
+    if {site.activation for site in survey.hidden} != {"leaky_relu"}:
         raise refuse("leak", "its activation is not Leaky ReLU")
-    return activation(task.replace(activation="leaky_relu"), found)
+    return activation(task.replace(activation="leaky_relu"), survey)
 
 
-def output(task: TaskSettings, found: Survey) -> Edit:
-    """Whatever squashes the output is taken away, and any other activation put in its place."""
-    removed = _replaced(found, found.squashes, nn.Identity, "nn.Identity()")
+def output(task: TaskSettings, survey: Survey) -> Lines:
+    """Take away whatever squashes the output, and put any other activation in its place."""
+    lines = _replace(survey, survey.squashes, NO_ACTIVATION, nn.Identity)
     if task.output in ("auto", "linear"):
-        return removed
-    if found.output is None:
+        return lines
+    if survey.output is None:
         raise refuse("output", "the model does not return one tensor")
-    name = task.output or ""
-    call = f"y.{name}({'-1' * (name == 'softmax')})"
-    return joined([
-        removed,
-        Edit(
-            lambda parts: parts.model.register_forward_hook(partial(_squashed, name)),
-            f"model.register_forward_hook(lambda _, args, y: {call})",
-        ),
-    ])  # fmt: skip
+    return [*lines, SQUASH_OUTPUT.format(call=SQUASHING_CALLS[task.output or ""])]
 
 
-def _squashed(name: str, module: nn.Module, args: tuple, y: Tensor) -> Tensor:
-    return y.softmax(-1) if name == "softmax" else getattr(y, name)()
+def dropout(task: TaskSettings, survey: Survey) -> Lines:
+    """Set the rate of the model's own dropout. If it has none, put some in."""
+    rate = task.dropout or 0.0
+    lines: Lines = [assignment(survey.model, path, number(rate)) for path in dropout_rates(survey)]
+    for path, call in survey.dropouts:
+        if call is not None:
+            instruction = f"# In {call.place}, make the rate {rate:g}: {call.text}"
+            lines.append(ManualChange(instruction, partial(_set_dropout_call, path, call, rate)))
+    if lines or not rate:
+        return lines
+    return _insert_dropout(survey, rate)
 
 
-def dropout_rates(found: Survey) -> dict[str, float]:
-    """By the path of the attribute that holds each."""
-    named = [(path, own) for path, own in found.model.named_modules() if own.training]
-    rates = {f"{path}.p": own.p for path, own in named if isinstance(own, Dropout)}
-    inner = nn.MultiheadAttention, nn.RNNBase
-    return rates | {f"{path}.dropout": m.dropout for path, m in named if isinstance(m, inner)}
+def norm(task: TaskSettings, survey: Survey) -> Lines:
+    """Put a norm after each layer that feeds an activation directly."""
+    model = survey.model
+    if task.norm == "none":
+        if any("Norm" in type(module).__name__ for module in model.modules()):
+            raise refuse("norm", "a model's own norms are not taken out")
+        return []
+    without_norm = [wiring.fed_by[0] for wiring in survey.hidden.values() if not wiring.norm]
+    lines: Lines = []
+    for path, layer in _wrappable_layers(survey, without_norm).items():
+        norm_code = _norm_for(layer, survey.output_ndims[path], task.norm)
+        if norm_code is None:
+            continue
+        layer_code = expression(model, path)
+        lines += [
+            f"_norm = {norm_code}.to(next({layer_code}.parameters()))",
+            assignment(model, path, f"nn.Sequential({layer_code}, _norm)"),
+            add_to_optimizer("_norm.parameters()"),
+        ]
+    if not lines:
+        reason = "has a norm already, or is no plain linear layer or convolution"
+        if task.norm == "batch":
+            reason += " that runs once on a batch of rows or images"
+        raise refuse("norm", f"each layer before an activation {reason}")
+    return lines
 
 
-def dropout(task: TaskSettings, found: Survey) -> Edit:
-    """The model's own dropout gets the rate. Without any, it goes before the layers that read
-    hidden units."""
-    rate, held = task.dropout or 0.0, dropout_rates(found)
-    calls = [use for use in found.dropouts if use.call]
+def dropout_rates(survey: Survey) -> dict[str, float]:
+    """The dropout rates of the modules in training mode, by the path of the attribute."""
+    rates, inner_rates = {}, {}
+    for path, module in survey.model.named_modules():
+        if not module.training:
+            continue
+        if isinstance(module, Dropout):
+            rates[f"{path}.p"] = module.p
+        elif isinstance(module, nn.MultiheadAttention | nn.RNNBase):
+            inner_rates[f"{path}.dropout"] = module.dropout
+    return rates | inner_rates
 
-    def apply(parts: Parts) -> None:
-        for path in held:
-            assign(parts.model, path, rate)
-        for path, call in calls:
-            module = parts.model.get_submodule(path)
-            if call:
-                replace_call(module, call, partial(_dropped, module, call.function, rate))
 
-    if held or calls or not rate:
-        lines = [assignment(found.model, path, f"{rate:g}") for path in held]
-        sites = dict.fromkeys(use.call for use in calls if use.call)
-        lines += [f"# In {call.place}, make the rate {rate:g}: {call.text}" for call in sites]
-        return Edit(apply, "\n".join(lines))
-    readers = _layers(found, (name for own in found.hidden.values() for name in own.read_by))
+def _replace(
+    survey: Survey, places: list[FunctionPlace], code: str, make_module: Callable[[], nn.Module]
+) -> Lines:
+    """Assign `code` to the places that are attributes. Only calls need `make_module`."""
+    paths = _attribute_paths(survey.model, places)
+    return [
+        *(assignment(survey.model, path, code) for path in paths),
+        _disable_fast_paths(survey.model, paths),
+        *_replace_calls(places, code, make_module),
+    ]
+
+
+def _replace_with_formula(survey: Survey, name: str, make_module: Callable[[], nn.Module]) -> Lines:
+    """PyTorch has no module for a typed formula or for the step, so the user has to write one."""
+
+    def assign(path: str, model: nn.Module) -> None:
+        owner_path, _, attribute = path.rpartition(".")
+        setattr(model.get_submodule(owner_path), attribute, make_module())
+
+    comment = f"  # a module that computes {name}"
+    paths = _attribute_paths(survey.model, survey.activations)
+    lines: Lines = []
+    for path in paths:
+        instruction = assignment(survey.model, path, "...") + comment
+        lines.append(ManualChange(instruction, partial(assign, path)))
+    lines.append(_disable_fast_paths(survey.model, paths))
+    return lines + _replace_calls(survey.activations, f"...{comment}", make_module)
+
+
+def _attribute_paths(model: nn.Module, places: list[FunctionPlace]) -> list[str]:
+    """Every path to the places that are not calls. A shared module has several."""
+    paths = []
+    for place in places:
+        if place.call is None:
+            paths += _aliases(model, place.path)
+    return list(dict.fromkeys(paths))
+
+
+def _aliases(model: nn.Module, path: str) -> list[str]:
+    """Every path to the module at this one. An attribute that is no module has only its own."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    if path not in modules:
+        return [path]
+    return [other for other, module in modules.items() if module is modules[path]]
+
+
+def _disable_fast_paths(model: nn.Module, activation_paths: list[str]) -> str:
+    """In eval mode, a transformer layer applies a ReLU or GELU of its own unless told not to."""
+    owners = [path.rpartition(".")[0] for path in activation_paths]
+    fast = [
+        path for path in owners if hasattr(model.get_submodule(path), "activation_relu_or_gelu")
+    ]
+    return for_each(model, "_layer", fast, "_layer.activation_relu_or_gelu = 0")
+
+
+def _replace_calls(
+    places: list[FunctionPlace], code: str, make_module: Callable[[], nn.Module]
+) -> Lines:
+    """A call has to be edited where it is written."""
+
+    def replace(path: str, call: CallSite, model: nn.Module) -> None:
+        replace_call(model.get_submodule(path), call, make_module().forward)
+
+    lines: Lines = []
+    for path, call in places:
+        if call is None:
+            continue
+        if code == NO_ACTIVATION:
+            action = f"leave out {call.function}"
+        else:
+            action = f"use {code} in place of {call.function}"
+        if call.result_is_dropped:
+            action += ", and assign its result"
+        instruction = f"# In {call.place}, {action}: {call.text}"
+        lines.append(ManualChange(instruction, partial(replace, path, call)))
+    return lines
+
+
+def _set_dropout_call(path: str, call: CallSite, rate: float, model: nn.Module) -> None:
+    module = model.get_submodule(path)
+    replace_call(module, call, partial(_drop_out, module, call.function, rate))
+
+
+def _drop_out(module: nn.Module, function_name: str, rate: float, x: Tensor) -> Tensor:
+    return getattr(functional, function_name)(x, rate, module.training)
+
+
+def _insert_dropout(survey: Survey, rate: float) -> Lines:
+    """Dropout goes before each layer that reads hidden units."""
+    reading_weights = [name for wiring in survey.hidden.values() for name in wiring.read_by]
+    readers = _wrappable_layers(survey, reading_weights)
     if not readers:
         raise refuse("dropout", "no linear layer or convolution was seen to read a hidden layer")
-
-    def insert(parts: Parts) -> None:
-        for path in readers:
-            layer = parts.model.get_submodule(path)
-            assign(parts.model, path, nn.Sequential(nn.Dropout(rate), layer))
-
-    wrapped = {
-        p: f"nn.Sequential(nn.Dropout({rate:g}), {expression(found.model, p)})" for p in readers
-    }
-    return Edit(insert, "\n".join(assignment(found.model, *own) for own in wrapped.items()))
+    lines: Lines = []
+    for path in readers:
+        wrapped = f"nn.Sequential(nn.Dropout({number(rate)}), {expression(survey.model, path)})"
+        lines.append(assignment(survey.model, path, wrapped))
+    return lines
 
 
-def _dropped(module: nn.Module, function: str, rate: float, x: Tensor) -> Tensor:
-    return getattr(functional, function)(x, rate, module.training)
+def _wrappable_layers(survey: Survey, weights: Iterable[str]) -> dict[str, nn.Module]:
+    """Of the layers that hold these weights, those that a `Sequential` can stand in for."""
+    layers: dict[str, nn.Module] = {}
+    for name in weights:
+        if "[" in name:  # a slice of a weight
+            continue
+        path, layer = name.rpartition(".")[0], survey.owner(name)
+        is_called_as_module = bool(path and survey.output_ndims.get(path))
+        if not (isinstance(layer, LAYERS) and is_called_as_module):
+            continue
+        is_shared = len(_aliases(survey.model, path)) > 1
+        # PyTorch's encoder layer reads `linear1.weight` and the like for its fast path.
+        is_read_by_pytorch = isinstance(survey.owner(path), nn.TransformerEncoderLayer)
+        if not (is_shared or is_read_by_pytorch):
+            layers[path] = layer
+    return layers
 
 
-def _layers(found: Survey, weights: Iterable[str]) -> dict[str, nn.Module]:
-    """Those that can be wrapped: they are called as modules, and by code that is not PyTorch's."""
-    layers = {name.rpartition(".")[0]: owner(found, name) for name in weights if "[" not in name}
-    return {
-        path: layer
-        for path, layer in layers.items()
-        if isinstance(layer, LAYERS) and path and found.ranks.get(path)
-        if len(aliases(found.model, path)) == 1
-        if not isinstance(owner(found, path), nn.TransformerEncoderLayer)
-    }
-
-
-def norm(task: TaskSettings, found: Survey) -> Edit:
-    """After each layer that feeds an activation directly."""
-    if task.norm == "none":
-        if any("Norm" in type(module).__name__ for module in found.model.modules()):
-            raise refuse("norm", "a model's own norms are not taken out")
-        return Edit()
-    bare = (wiring.fed_by[0] for wiring in found.hidden.values() if not wiring.norm)
-    norms: dict[str, tuple[Any, tuple[int, ...]]] = {}
-    for path, layer in _layers(found, bare).items():
-        units = getattr(layer, "out_features", 0) or getattr(layer, "out_channels", 0)
-        ranks, linear = found.ranks[path], isinstance(layer, nn.Linear)
-        if task.norm == "layer":
-            norms[path] = (nn.LayerNorm, (units,)) if linear else (nn.GroupNorm, (1, units))
-        elif ranks == [2] or (len(ranks) == 1 and not linear):  # one set of statistics a layer
-            norms[path] = BATCH_NORMS[ranks[0]], (units,)
-    if not norms:
-        why = "has a norm already, or is no plain linear layer or convolution"
-        why += " that runs once on a batch of rows or images" * (task.norm == "batch")
-        raise refuse("norm", f"each layer before an activation {why}")
-
-    def apply(parts: Parts) -> None:
-        for path, (kind, sizes) in norms.items():
-            layer = parts.model.get_submodule(path)
-            made = kind(*sizes).to(next(layer.parameters()))
-            assign(parts.model, path, nn.Sequential(layer, made))
-            add_to_optimizer(parts, [*made.parameters()])
-
-    lines = []
-    for path, (kind, sizes) in norms.items():
-        own, shape = expression(found.model, path), ", ".join(map(str, sizes))
-        lines += [
-            f"_norm = nn.{kind.__name__}({shape}).to(next({own}.parameters()))",
-            assignment(found.model, path, f"nn.Sequential({own}, _norm)"),
-            ADD_TO_OPTIMIZER.format("_norm.parameters()"),
-        ]
-    return Edit(apply, "\n".join(lines))
+def _norm_for(layer: nn.Module, output_ndims: list[int], kind: str | None) -> str | None:
+    """The code of a norm for this layer's outputs, of which `output_ndims` has one per call."""
+    units = int(getattr(layer, "out_features", 0) or getattr(layer, "out_channels", 0))
+    is_linear = isinstance(layer, nn.Linear)
+    if kind == "layer":
+        return f"nn.LayerNorm({units})" if is_linear else f"nn.GroupNorm(1, {units})"
+    # Batch norm keeps one set of statistics, and needs the units on axis 1.
+    if len(output_ndims) > 1 or (is_linear and output_ndims[0] != 2):
+        return None
+    return f"nn.{BATCH_NORMS[output_ndims[0]]}({units})"

@@ -2,158 +2,159 @@
 
 import re
 
-from torch import Tensor, nn
+from torch import nn
 
+from actlab.probe.optimizers import parameters_of
 from actlab.settings.initialisers import INITIALISERS
 from actlab.settings.task import TaskSettings
-from actlab.tasks.edits.edit import Edit, for_each, joined, refuse
-from actlab.tasks.source import Parts
+from actlab.tasks.edits.edit import Lines, refuse
+from actlab.tasks.edits.lines import add_to_optimizer, for_each, list_of, number
 from actlab.tasks.survey import Survey
 
-BIAS = re.compile(r"(.*\.)?(\w*bias\w*|b_?\w?\d*|b_\w+)")  # a parameter's name
-REPARAMETRISED = r"(parametrizations\.)?weight(\.original\d?|_[gv]|_orig)$"
+# A parameter's name, such as "fc.bias", "lstm.bias_ih_l0", "b1" or "b_out".
+BIAS_NAME = re.compile(r"(.*\.)?(\w*bias\w*|b_?\w?\d*|b_\w+)")
+# What parametrisations, weight norm, spectral norm and pruning make of the name "weight".
+REPARAMETRISED_WEIGHT = re.compile(r"(parametrizations\.)?weight(\.original\d?|_[gv]|_orig)$")
 TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
-def owner(found: Survey, name: str) -> nn.Module:
-    return found.model.get_submodule(name.rpartition(".")[0])
-
-
-def matrices(found: Survey, *, frozen: bool = False) -> list[str]:
-    """The weights of linear layers, convolutions and attention, by name."""
-    return [
-        name
-        for name, weight in found.model.named_parameters()
-        if weight.ndim > 1 and (frozen or weight.requires_grad)
-        if name in found.applied or name.endswith("proj_weight")
-        if not isinstance(owner(found, name), TABLES)
-    ]
-
-
-def recurrent(found: Survey, *, frozen: bool = False) -> list[str]:
-    return [
-        name
-        for name, weight in found.model.named_parameters()
-        if weight.ndim > 1 and (frozen or weight.requires_grad)
-        if isinstance(owner(found, name), nn.RNNBase | nn.RNNCellBase)
-    ]
-
-
-def hidden_biases(found: Survey) -> list[str]:
-    """The last before each hidden activation: a norm's, or else the layer's."""
-    named = dict(found.model.named_parameters())
-    feeds = (own.norm or own.fed_by[0] for own in found.hidden.values())
-    feeds = (re.sub(REPARAMETRISED, "weight", name) for name in feeds)
-    guesses = (re.sub(r"weight(?=\w*$)", "bias", name) for name in feeds)
-    guesses = (re.sub(r"\b[wW](?=_?\w?\d*$)", "b", name) for name in guesses)
-    return [name for name in dict.fromkeys(guesses) if name in named and BIAS.fullmatch(name)]
-
-
-def left_out(found: Survey) -> list[str]:
-    """Parameters that are frozen, or that the optimizer was not given."""
-    held = {id(own) for group in found.optimizer.param_groups for own in group["params"]}
-    named = (pair for pair in found.model.named_parameters() if pair[1].is_floating_point())
-    return [name for name, own in named if not (own.requires_grad and id(own) in held)]
-
-
-def add_to_optimizer(parts: Parts, parameters: list[Tensor]) -> None:
-    if parameters:
-        parts.optimizer.add_param_group({**parts.optimizer.param_groups[0], "params": parameters})
-
-
-ADD_TO_OPTIMIZER = 'optimizer.add_param_group({{**optimizer.param_groups[0], "params": {}}})'
-
-
-def unfreeze(task: TaskSettings, found: Survey) -> Edit:
+def unfreeze(task: TaskSettings, survey: Survey) -> Lines:
+    """Train the parameters that are frozen, or missing from the optimizer."""
     if not task.unfreeze:
-        return Edit()
-    if not (names := left_out(found)):
+        return []
+    untrained = left_out(survey)
+    if not untrained:
         raise refuse("unfreeze", "every parameter is trained already")
-
-    def apply(parts: Parts) -> None:
-        held = {id(own) for group in parts.optimizer.param_groups for own in group["params"]}
-        freed = [parts.model.get_parameter(name).requires_grad_() for name in names]
-        add_to_optimizer(parts, [own for own in freed if id(own) not in held])
-
-    held = {id(own) for group in found.optimizer.param_groups for own in group["params"]}
-    frozen = [name for name in names if not found.model.get_parameter(name).requires_grad]
-    lines = [for_each(found.model, "p", frozen, "p.requires_grad_()")]
-    if missing := [name for name in names if id(found.model.get_parameter(name)) not in held]:
-        added = ADD_TO_OPTIMIZER.format("[p]")
-        lines += [] if task.optimizer else [for_each(found.model, "p", missing, added)]
-    return Edit(apply, "\n".join(filter(None, lines)))
+    model = survey.model
+    frozen = [name for name in untrained if not model.get_parameter(name).requires_grad]
+    lines: Lines = [for_each(model, "_p", frozen, "_p.requires_grad_()")]
+    optimized = set(parameters_of(survey.optimizer))
+    missing = [name for name in untrained if model.get_parameter(name) not in optimized]
+    if missing and not task.optimizer:  # a new optimizer has them all
+        lines.append(add_to_optimizer(list_of(model, missing)))
+    return lines
 
 
-def init(task: TaskSettings, found: Survey) -> Edit:
-    """Norms, embeddings and recurrent layers go back to PyTorch's own start."""
-    chosen, frozen = INITIALISERS[task.init or ""], bool(task.unfreeze)
-    if chosen.then:
-        raise refuse("init", f"{chosen.label} is only for the built-in MLP")
-    default = task.init == "torch_default"
-    drawn = matrices(found, frozen=frozen)
-    drawn += recurrent(found, frozen=frozen) * (task.init == "orthogonal")
-    owners = {owner(found, name) for name in drawn}
-    reset = {
-        path: module
-        for path, module in found.model.named_modules()
-        if type(module).__module__.startswith("torch.nn.modules")
-        if hasattr(module, "reset_parameters") and (default or module not in owners)
-        if (own := [*module.parameters(False)]) and (frozen or all(p.requires_grad for p in own))
-    }
-    drawn = [name for name in drawn if owner(found, name) not in reset.values()]
-    biases = [
-        name
-        for name, own in found.model.named_parameters()
-        if own.ndim == 1 and BIAS.fullmatch(name) and (frozen or own.requires_grad)
-        if owner(found, name) in owners - {*reset.values()}
-    ]
-    if not (drawn or reset):
+def init(task: TaskSettings, survey: Survey) -> Lines:
+    """Draw the weights of linear layers, convolutions and attention again, and zero their biases.
+
+    Norms, embeddings and recurrent layers go back to PyTorch's own initialisation.
+    """
+    initialiser = INITIALISERS[task.init or ""]
+    if initialiser.then:
+        raise refuse("init", f"{initialiser.label} is only for the built-in MLP")
+    model, with_frozen = survey.model, bool(task.unfreeze)
+    weights = matrices(survey, frozen=with_frozen)
+    if task.init == "orthogonal":
+        weights += recurrent(survey, frozen=with_frozen)
+
+    to_reset = _resettable_modules(model, with_frozen=with_frozen)
+    if task.init != "torch_default":  # which is just what `reset_parameters` draws
+        layers = {survey.owner(name) for name in weights}
+        to_reset = {module: path for module, path in to_reset.items() if module not in layers}
+    to_draw = [name for name in weights if survey.owner(name) not in to_reset]
+    if not (to_draw or to_reset):
         raise refuse("init", "no weights were found that are trained")
 
-    def apply(parts: Parts) -> None:
-        for path in reset:
-            parts.model.get_submodule(path).reset_parameters()  # type: ignore[operator]
-        for name in sorted(drawn, key=found.transposed.__contains__):
-            weight = parts.model.get_parameter(name)
-            draw = getattr(nn.init, chosen.function)
-            draw(weight.mT if name in found.transposed else weight, **chosen.options)
-        for name in biases:
-            nn.init.zeros_(parts.model.get_parameter(name))
-
-    lines = [
-        for_each(found.model, "layer", reset, "layer.reset_parameters()"),
-        for_each(
-            found.model,
-            "w",
-            (name for name in drawn if name not in found.transposed),
-            chosen.pytorch,
-        ),
-        for_each(
-            found.model,
-            "w",
-            filter(found.transposed.__contains__, drawn),
-            chosen.pytorch.replace("(w", "(w.mT"),
-        ),
-        for_each(found.model, "b", biases, "nn.init.zeros_(b)"),
+    by_row = [name for name in to_draw if name not in survey.transposed]
+    by_column = [name for name in to_draw if name in survey.transposed]
+    biases = _biases_beside(survey, to_draw, with_frozen=with_frozen)
+    return [
+        for_each(model, "_layer", list(to_reset.values()), "_layer.reset_parameters()"),
+        for_each(model, "_w", by_row, initialiser.pytorch.replace("(w", "(_w")),
+        for_each(model, "_w", by_column, initialiser.pytorch.replace("(w", "(_w.mT")),
+        for_each(model, "_b", biases, "nn.init.zeros_(_b)"),
     ]
-    return joined([Edit(apply), *(Edit(code=line) for line in lines)])
 
 
-def init_scale(task: TaskSettings, found: Survey) -> Edit:
-    frozen, factor = bool(task.unfreeze), task.init_scale or 0.0
-    if not (names := matrices(found, frozen=frozen) + recurrent(found, frozen=frozen)):
+def init_scale(task: TaskSettings, survey: Survey) -> Lines:
+    with_frozen = bool(task.unfreeze)
+    weights = matrices(survey, frozen=with_frozen) + recurrent(survey, frozen=with_frozen)
+    if not weights:
         raise refuse("init_scale", "no weights were found that are trained")
-    return Edit(
-        lambda parts: [parts.model.get_parameter(name).data.mul_(factor) for name in names],
-        for_each(found.model, "w", names, f"w.data.mul_({factor:g})"),
-    )
+    return [for_each(survey.model, "_w", weights, f"_w.data.mul_({number(task.init_scale or 0)})")]
 
 
-def bias(task: TaskSettings, found: Survey) -> Edit:
-    value = task.bias or 0.0
-    if not (names := hidden_biases(found)):
+def bias(task: TaskSettings, survey: Survey) -> Lines:
+    biases = hidden_biases(survey)
+    if not biases:
         raise refuse("bias", "no hidden layer has one")
-    return Edit(
-        lambda parts: [nn.init.constant_(parts.model.get_parameter(name), value) for name in names],
-        for_each(found.model, "b", names, f"nn.init.constant_(b, {value:g})"),
-    )
+    statement = f"nn.init.constant_(_b, {number(task.bias or 0)})"
+    return [for_each(survey.model, "_b", biases, statement)]
+
+
+def matrices(survey: Survey, *, frozen: bool = False) -> list[str]:
+    """Name the weights of linear layers, convolutions and attention. `frozen` includes those."""
+    names = []
+    for name in _matrix_names(survey.model, with_frozen=frozen):
+        is_used = name in survey.applied_weights or name.endswith("proj_weight")
+        if is_used and not isinstance(survey.owner(name), TABLES):
+            names.append(name)
+    return names
+
+
+def recurrent(survey: Survey, *, frozen: bool = False) -> list[str]:
+    """Name the weights of recurrent layers and cells. `frozen` includes those."""
+    names = _matrix_names(survey.model, with_frozen=frozen)
+    return [name for name in names if isinstance(survey.owner(name), nn.RNNBase | nn.RNNCellBase)]
+
+
+def hidden_biases(survey: Survey) -> list[str]:
+    """Name the last bias before each hidden activation: its norm's, or else its layer's."""
+    parameters = dict(survey.model.named_parameters())
+    biases = []
+    for wiring in survey.hidden.values():
+        name = _bias_name(wiring.norm or wiring.fed_by[0])
+        if name in parameters and BIAS_NAME.fullmatch(name) and name not in biases:
+            biases.append(name)
+    return biases
+
+
+def left_out(survey: Survey) -> list[str]:
+    """Name the parameters that are frozen, or that the optimizer was not given."""
+    optimized = set(parameters_of(survey.optimizer))
+    names = []
+    for name, parameter in survey.model.named_parameters():
+        is_trained = parameter.requires_grad and parameter in optimized
+        if parameter.is_floating_point() and not is_trained:
+            names.append(name)
+    return names
+
+
+def _bias_name(weight_name: str) -> str:
+    """Guess the name of a weight's bias: "fc.bias" for "fc.weight", and "b1" for "w1"."""
+    name = REPARAMETRISED_WEIGHT.sub("weight", weight_name)
+    name = re.sub(r"weight(?=\w*$)", "bias", name)
+    return re.sub(r"\b[wW](?=_?\w?\d*$)", "b", name)
+
+
+def _matrix_names(model: nn.Module, *, with_frozen: bool) -> list[str]:
+    return [
+        name
+        for name, weight in model.named_parameters()
+        if weight.ndim > 1 and (with_frozen or weight.requires_grad)
+    ]
+
+
+def _resettable_modules(model: nn.Module, *, with_frozen: bool) -> dict[nn.Module, str]:
+    """PyTorch's own layers that can initialise their parameters again, with their paths."""
+    paths = {}
+    for path, module in model.named_modules():
+        is_pytorchs = type(module).__module__.startswith("torch.nn.modules")
+        parameters = list(module.parameters(recurse=False))
+        if not (is_pytorchs and parameters and hasattr(module, "reset_parameters")):
+            continue
+        if with_frozen or all(parameter.requires_grad for parameter in parameters):
+            paths[module] = path
+    return paths
+
+
+def _biases_beside(survey: Survey, weights: list[str], *, with_frozen: bool) -> list[str]:
+    """Name the biases of the modules that hold these weights."""
+    layers = {survey.owner(name) for name in weights}
+    biases = []
+    for name, parameter in survey.model.named_parameters():
+        is_bias = parameter.ndim == 1 and BIAS_NAME.fullmatch(name)
+        if is_bias and (with_frozen or parameter.requires_grad) and survey.owner(name) in layers:
+            biases.append(name)
+    return biases
