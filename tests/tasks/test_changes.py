@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import math
 import pickle
 import weakref
 
@@ -262,3 +263,32 @@ def test_a_changed_copy_is_freed_without_the_garbage_collector(mlp, rows):
         assert [reference() for reference in references] == [None] * len(references)
     finally:
         gc.enable()
+
+
+def _flat_cross_entropy(output, y):
+    return F.cross_entropy(output.reshape(-1, 3), y.flatten())
+
+
+# The shape of the outputs, a target for them, and the loss that they call for.
+USUAL_LOSSES = {
+    "classes": ((3,), lambda y: y, F.cross_entropy),
+    "classes last": ((4, 3), lambda y: y[:, None].repeat(1, 4), _flat_cross_entropy),
+    "classes of pixels": ((3, 2, 2), lambda y: y[:, None, None].repeat(1, 2, 2), F.cross_entropy),
+    "one-hot": ((3,), lambda y: F.one_hot(y).float(), F.cross_entropy),
+    "one-hot last": (
+        (4, 3),
+        lambda y: F.one_hot(y[:, None].repeat(1, 4)).float(),
+        lambda output, y: _flat_cross_entropy(output, y.argmax(-1)),
+    ),
+    "binary": ((1,), lambda y: (y[:, None] > 0).float(), F.binary_cross_entropy_with_logits),
+    "numbers": ((1,), lambda y: y[:, None] * 0.7, F.mse_loss),
+}
+
+
+@pytest.mark.parametrize("name", USUAL_LOSSES)
+def test_the_usual_loss_follows_the_targets(name, rows):
+    shape, make_target, expected = USUAL_LOSSES[name]
+    x, y = rows[0][:100], make_target(rows[1][:100])
+    model = nn.Sequential(nn.Linear(8, math.prod(shape)), nn.Unflatten(1, shape))
+    parts = Task(model, (x, y), lambda output, y: output.mean()).replace(loss="auto").parts()
+    torch.testing.assert_close(parts.step(parts.model, (x, y)), expected(model(x), y))

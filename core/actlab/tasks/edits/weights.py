@@ -12,7 +12,7 @@ from actlab.tasks.edits.lines import add_to_optimizer, for_each, list_of, number
 from actlab.tasks.survey import Survey
 
 # A parameter's name, such as "fc.bias", "lstm.bias_ih_l0", "b1" or "b_out".
-BIAS_NAME = re.compile(r"(.*\.)?(\w*bias\w*|b_?\w?\d*|b_\w+)")
+BIAS_NAME = re.compile(r"(.*\.)?(\w*bias\w*|b_?\w?\d*|b_\w+)", re.DOTALL)
 # What parametrisations, weight norm, spectral norm and pruning make of the name "weight".
 REPARAMETRISED_WEIGHT = re.compile(r"(parametrizations\.)?weight(\.original\d?|_[gv]|_orig)$")
 TABLES = (nn.Embedding, nn.EmbeddingBag)
