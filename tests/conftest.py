@@ -7,6 +7,9 @@ from hypothesis import HealthCheck, settings
 from torch import nn
 from torch.nn.modules import module as modules
 
+from actlab.private_torch.compiler import compiler_listeners
+from actlab.private_torch.hooks import step_listeners
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -30,7 +33,9 @@ def nothing_left_behind(capsys):
     """A test that uses this also shows that no hook remains, and that no fault was swallowed."""
     torch.manual_seed(0)
     yield
+    assert not (modules._global_forward_pre_hooks or modules._global_forward_hooks)
     assert not modules._has_any_global_hook()
+    assert not step_listeners.all and not compiler_listeners.all
     assert torch._C._len_torch_function_stack() == 0
     assert torch._dynamo.eval_frame._stance.stance == "default"
     assert not any("global hooks" in str(entry[1]) for entry in warnings.filters)

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 # Each part may import only those before it.
 ORDER = [
     "errors", "resources", "machine", "private_torch", "threads", "metrics", "recording", "data",
-    "settings", "measure", "diagnose", "charts", "engine", "capture", "isolation", "probe",
+    "settings", "measure", "diagnose", "charts", "engine", "isolation", "capture", "probe",
     "revival", "tasks", "store", "report", "run", "terminal", "watching", "inspection", "fixes",
     "studies", "guide", "jobs", "launch", "cli",
 ]  # fmt: skip
@@ -102,7 +102,7 @@ def test_one_module_uses_the_private_names_of_torch():
         for node in (n for n in nodes if isinstance(n, ast.ImportFrom)):
             names += [f"{node.module}.{alias.name}" for alias in node.names]
         found |= {module for name in names if is_private(name)}
-    assert found == {"actlab.private_torch"}
+    assert {module.split(".")[1] for module in found} == {"private_torch"}
 
 
 def test_every_class_says_what_it_is():

@@ -1,5 +1,7 @@
 """Activation Lab: see what an activation does inside a network, why it fails, and what fixes it."""
 
+import random
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +47,16 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'actlab' has no attribute {name!r}")
+    _import_rich_without_drawing()
     return getattr(import_module(_HOMES[name]), name)
+
+
+def _import_rich_without_drawing() -> None:
+    """Importing Rich draws a number from `random`, which the user may have seeded by now."""
+    if "rich.style" not in sys.modules:
+        state = random.getstate()
+        import_module("rich.style")
+        random.setstate(state)
 
 
 def __dir__() -> list[str]:

@@ -1,6 +1,7 @@
 """Watches models on a make-believe accelerator that, like Apple's, has no float64. It prints how
 often it was read. Registering a device cannot be undone, so this is a process of its own."""
 
+import itertools
 import json
 
 import torch
@@ -14,7 +15,7 @@ import actlab
 _setup_privateuseone_for_python_backend("pretend")
 DEVICE, aten = torch.device("pretend", 0), torch.ops.aten
 torch.pretend.get_rng_state = torch.pretend.set_rng_state = lambda *_: None
-reads = 0
+reads = itertools.count()
 
 
 class OnDevice(torch.Tensor):
@@ -32,14 +33,14 @@ class OnDevice(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        global reads
         kwargs = dict(kwargs or {})
         leaves = kwargs.get("device", DEVICE).type == "cpu"
         leaves |= func is aten.copy_.default and not isinstance(args[0], cls)
         outer = {id(own.inner): own for own in tree_leaves((args, kwargs)) if isinstance(own, cls)}
         args, kwargs = tree_map_only(cls, lambda own: own.inner, (args, kwargs))
         result = func(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
-        reads += leaves or func is aten.nonzero.default or isinstance(result, bool | int | float)
+        if leaves or func is aten.nonzero.default or isinstance(result, bool | int | float):
+            next(reads)
         if leaves:
             return result
         return tree_map_only(
@@ -60,11 +61,11 @@ for name, func in {
 
 
 def train(depth, device):
-    global reads
     torch.manual_seed(0)
     hidden = (part for _ in range(depth) for part in (nn.Linear(300, 300), nn.ReLU()))
     model = nn.Sequential(nn.Linear(8, 300), nn.Tanh(), *hidden, nn.Linear(300, 3)).to(device)
-    optimizer, reads = torch.optim.SGD(model.parameters(), 0.05, foreach=False), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.05, foreach=False)
+    reads_before = next(reads)
     with actlab.watch(model, quiet=True) as run:
         for _ in range(12):
             x = torch.randn(64, 8)
@@ -74,7 +75,7 @@ def train(depth, device):
             optimizer.step()
     measures = run.layers[["sparsity", "act_std", "pre_grad_rms", "weight_norm"]]
     return {
-        "reads": reads,
+        "reads": next(reads) - reads_before - 1,
         "steps": run.history.step.tolist(),
         "measures": measures.to_numpy().tolist(),
     }

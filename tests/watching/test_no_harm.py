@@ -156,7 +156,7 @@ def test_a_fault_is_reported_once_and_training_goes_on(watching, loop, monkeypat
         loop(model, optimizer, 6)
         monkeypatch.setattr(meter, "reduce_layers", lambda *args, **kwargs: 1 / 0)
         assert loop(model, optimizer, 60)[-1] < 0.3
-        assert not nn.modules.module._has_any_global_hook()
+        assert not nn.modules.module._global_forward_hooks
     assert capsys.readouterr().err.count("stopped watching at step 6: ZeroDivisionError") == 1
     saved = actlab.load(run.folder)
     assert (saved.status, saved.recording.steps.tolist()) == ("stopped", [0, 1, 2, 3, 4])

@@ -20,7 +20,7 @@ def adam(*parts):
 
 def test_parts_under_one_optimizer_are_one_model(loop):
     encoder, head = nn.Sequential(nn.Linear(8, 32), nn.ReLU()), nn.Linear(32, 3)
-    found = Discovery("train.py", None, None)
+    found = Discovery("train.py", lambda: [*encoder.modules(), head])
     found.on_optimizer(optimizer := adam(encoder, head))
     loop(lambda x: head(encoder(x)), optimizer, 120)
     found.finish(stopped=False)
@@ -29,7 +29,8 @@ def test_parts_under_one_optimizer_are_one_model(loop):
 
 
 def test_a_training_after_one_that_diverged_is_a_new_run(mlp, loop):
-    model, found = mlp(), Discovery("train.py", None, None)
+    model = mlp()
+    found = Discovery("train.py", lambda: list(model.modules()))
     start = copy.deepcopy(model.state_dict())
     for make in (lambda: torch.optim.SGD(model.parameters(), 1e38), lambda: adam(model)):
         model.load_state_dict(start)

@@ -1,8 +1,5 @@
 """Trainers, scripts, loggers and notebooks, with nothing written for any one of them."""
 
-import os
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +8,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import actlab
-from actlab.store import home as shelves
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 
@@ -196,70 +192,6 @@ def test_a_notebooks_display_is_updated_in_place(mlp, loop, monkeypatch):
     assert len({more["transient"]["display_id"] for _, more in shown}) == 1
     assert [more.get("update", False) for _, more in shown][:3] == [False, True, True]
     assert "Step 120" in shown[-1][0]["text/html"]
-
-
-SCRIPT = """
-import os, sys
-os.environ["OMP_NUM_THREADS"] = "1"
-import torch, helper
-torch.manual_seed(0)
-for rate in (0.01, 3.0):
-    model = helper.build()
-    optimizer = torch.optim.Adam(model.parameters(), rate)
-    for step in range(120):
-        x = torch.randn(64, 8)
-        loss = torch.nn.functional.cross_entropy(model(x), x[:, :3].argmax(1))
-        optimizer.zero_grad(); loss.backward(); optimizer.step()
-    print(loss.item())
-torch.optim.SGD(helper.build().parameters())  # never used
-print(__name__, sys.argv[1:], torch.get_num_threads(), torch.rand(1))
-sys.exit(7)
-"""
-HELPER = """
-from torch import nn
-def build():
-    hidden = nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU()
-    return nn.Sequential(*hidden, nn.Linear(32, 3))
-"""
-BY_HAND = """
-import torch, helper
-model = helper.build()
-for step in range(30):
-    model(torch.randn(8, 8)).square().mean().backward()
-    for weight in model.parameters():
-        weight.data -= 0.1 * weight.grad
-        weight.grad = None
-raise KeyError("mine")
-"""
-
-
-def both_ways(folder, script):
-    (folder / "train.py").write_text(script)
-    (folder / "helper.py").write_text(HELPER)
-    line = [os.fspath(folder / "train.py"), "--every", "3", "--help"]
-    watching = [sys.executable, "-c", "from actlab.cli import app; app()", "watch"]
-    started = [
-        subprocess.Popen(
-            [*before, *line], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        )
-        for before in ([sys.executable], watching)
-    ]
-    return [(*own.communicate(), own.returncode) for own in started]
-
-
-def test_a_script_is_run_unchanged_and_each_of_its_models_is_watched(tmp_path):
-    (plain, _, code), (watched, said, same_code) = both_ways(tmp_path, SCRIPT)
-    assert (watched, same_code) == (plain, code) and code == 7
-    runs = sorted(map(actlab.load, shelves.folders()), key=lambda run: run.created)
-    assert [run.verdict for run in runs] == ["healthy", "dying_units"], said
-    assert [run.history.step.iloc[0] for run in runs] == [0, 0]
-
-
-def test_a_script_without_an_optimizer_that_fails_keeps_its_traceback(tmp_path):
-    (_, traceback, code), (_, said, same_code) = both_ways(tmp_path, BY_HAND)
-    assert traceback in said and code == same_code == 1
-    (run,) = map(actlab.load, shelves.folders())
-    assert (run.status, run.recording.names) == ("stopped", ["1", "3"])
 
 
 def test_under_fsdp2(tmp_path, mlp, loop):

@@ -13,10 +13,11 @@ from actlab.capture.padding import MaskOf
 from actlab.capture.sites import Activation, Site
 from actlab.capture.tensors import tensors_in
 from actlab.errors import InputError
-from actlab.private_torch import COMPILED
+from actlab.private_torch.compiler import COMPILED_CHILD
 
-FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
-WRAP_IT = """. Wrap raw tensors in one, and call that in place of your function:
+# In eval mode and without gradients, each of these may run as one fused operation.
+MODULES_WITH_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
+HOW_TO_WRAP_TENSORS = """. Wrap raw tensors in one, and call that in place of your function:
 
     class Net(torch.nn.Module):
         def __init__(self):
@@ -32,8 +33,9 @@ Updates by hand, to its parameters(), need no optimizer"""
 class ModuleIndex:
     """A model's modules and parameters by path, without the wrappers of DDP and `torch.compile`.
 
-    `layers` and `axes` are the user's choices, by path: what to measure, and along which axis.
-    `mask` gives the real positions of a batch. With `exact`, nothing may round differently.
+    `layers` and `axes` are the user's choices, by path: what to measure, and along which axis the
+    units lie. `mask` gives the real positions of a batch. `exact` is for the user's own passes,
+    which must not round differently: a module that would take a fused path is then not traced.
     """
 
     def __init__(
@@ -46,132 +48,201 @@ class ModuleIndex:
         exact: bool = True,
     ) -> None:
         if not isinstance(model, nn.Module):
-            hint = WRAP_IT * bool(tensors_in(model) or callable(model))
-            raise InputError(f"model: expected a torch.nn.Module, not {type(model).__name__}{hint}")
-        while isinstance(model, DistributedDataParallel) or COMPILED in dict(
-            model.named_children()
-        ):
+            message = f"model: expected a torch.nn.Module, not {type(model).__name__}"
+            if tensors_in(model) or callable(model):
+                message += HOW_TO_WRAP_TENSORS
+            raise InputError(message)
+        while _is_wrapper(model):
             (model,) = model.children()
-        self.model, self.mask, self._exact = model, mask, exact
-        self._layers, self._axes = [layers] if isinstance(layers, str) else layers, axes or {}
+        self.mask = mask
+        self._exact = exact
+        self._chosen_layers = [layers] if isinstance(layers, str) else layers
+        self._chosen_axes = axes or {}
+        self.point_at(model)
+
+    def point_at(self, model: nn.Module) -> None:
+        """Index another model, usually a private copy, with the same choices."""
+        self.model = model
         self._activations: dict[nn.Module, Activation | None] = {}
         self.refresh()
 
     def refresh(self) -> None:
-        """Modules and parameters may be replaced in mid-run."""
+        """Index the model again, since modules and parameters may be replaced in mid-run."""
         self.paths = {module: _tidy(path) for path, module in self.model.named_modules()}
         self.weights = {_tidy(name): tensor for name, tensor in self.model.named_parameters()}
         self.parameters = {id(tensor): name for name, tensor in self.weights.items()}
-        self.sharded = any(hasattr(own, "to_local") for own in self.weights.values())
+        self.sharded = any(hasattr(tensor, "to_local") for tensor in self.weights.values())
+
+    # Names and paths.
 
     def name_of(self, tensor: Tensor) -> str:
-        """That of a parameter. During a pass, FSDP puts whole ones in place of the shards."""
+        """Return a parameter's name, or an empty string for any other tensor."""
         if self.sharded and id(tensor) not in self.parameters and isinstance(tensor, nn.Parameter):
-            self.parameters |= {id(own): _tidy(name) for name, own in self.model.named_parameters()}
+            # During a pass, FSDP puts whole parameters in place of the shards.
+            for name, parameter in self.model.named_parameters():
+                self.parameters[id(parameter)] = _tidy(name)
         return self.parameters.get(id(tensor), "")
 
-    def scripted(self) -> list[str]:
-        """A sentence for each outermost TorchScript module."""
-        found = {p: m for m, p in self.paths.items() if isinstance(m, torch.jit.ScriptModule)}
-        return [
-            f"TorchScript hides what happens inside {self.place(module)}."
-            for path, module in found.items()
-            if not path or path.rpartition(".")[0] not in found
-        ]
-
-    def idle(self, applied: set[str]) -> list[str]:
-        """The blocks of a list and the matrices of a stack that never ran, as experts may not,
-        while others of their kind did. `applied` has the names of the weights that ran."""
-        ran = {name[:end] for name in applied for end, own in enumerate(name) if own in ".["}
-        groups = [
-            [f"{name}[{place}]" for place in range(len(weight))]
-            for name, weight in self.weights.items()
-            if name in ran and name not in applied
-        ]
-        for blocks in (own for own in self.paths if isinstance(own, nn.ModuleList)):
-            alike = defaultdict(list)
-            for block in filter(self.paths.get, blocks):
-                alike[type(block), *(own.shape for own in block.parameters())].append(block)
-            groups += [[self.paths[block] for block in own] for own in alike.values()]
-        ran |= applied
-        unused = (name for own in groups if ran & {*own} for name in own if name not in ran)
-        return [name for name in unused if self.wants(name)]
-
-    def is_wrapped_by(self, module: nn.Module) -> bool:
-        return isinstance(module, DistributedDataParallel) and self.model in module.modules()
-
-    def needs_other_ranks(self) -> bool:
-        """Whether a forward pass talks to other processes, which might not be listening."""
-        kinds = [type(part) for part in (*self.paths, *self.weights.values())]
-        return any(k is nn.SyncBatchNorm or "torch.distributed" in k.__module__ for k in kinds)
-
-    def runs_fused(self, module: nn.Module) -> bool:
-        """A frozen transformer in eval mode takes a fast path that any hook would switch off,
-        and that rounds differently."""
-        if not (self._exact and isinstance(module, FAST_PATHS)) or module.training:
-            return False
-        return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
-
-    def fused_sentence(self, module: nn.Module) -> list[str]:
-        if isinstance(module, nn.MultiheadAttention):
-            return []
-        return [f"The frozen transformer at {self.place(module)} may run as one fused operation."]
-
-    def activation(self, module: nn.Module) -> Activation | None:
-        if module not in self._activations:
-            self._activations[module] = sites.of_module(module)
-        return self._activations[module]
-
     def weight_of(self, module: nn.Module) -> str:
-        own = (p for p in module.parameters(recurse=False) if p.ndim > 1)
-        return self.parameters.get(id(next(own, None)), "")
+        """Return the name of a module's own first matrix or kernel, if it has one."""
+        for parameter in module.parameters(recurse=False):
+            if parameter.ndim > 1:
+                return self.parameters.get(id(parameter), "")
+        return ""
 
     def place(self, module: nn.Module) -> str:
+        """Say where a module is, for a sentence."""
         return self.paths[module] or "the model"
 
     def layer_of(self, weight: str) -> str:
-        """The path of the module that holds these weights, or their name if it holds several."""
+        """Return the path of the module that holds these weights: "fc" for "fc.weight".
+
+        Weights with any other name, such as "w1", keep it, since their module may hold several.
+        """
         path, _, name = weight.replace(".parametrizations.weight.", ".weight_").rpartition(".")
         return path if path and name.startswith("weight") else weight
 
     def owner_of(self, weight: str) -> str:
-        """The path of the module around the one that holds these weights."""
+        """Return the path of the module around the one that holds these weights."""
         return self.layer_of(weight).rpartition(".")[0]
 
-    def wanted(self, site: Site) -> bool:
-        return self.wants(site.module, site.weight)
-
-    def wants(self, path: str, weight: str = "") -> bool:
-        return self._layers is None or any(self._matches(path, weight, p) for p in self._layers)
-
-    def axis(self, path: str, weight: str, ndim: int) -> int | None:
-        """The user's choice of the units' axis, counted from the end."""
-        chosen = (a for pattern, a in self._axes.items() if self._matches(path, weight, pattern))
-        return next((axis - ndim if axis >= 0 else axis for axis in chosen), None)
-
-    def _matches(self, path: str, weight: str, pattern: str) -> bool:
-        names = path, self.layer_of(weight)
-        return any(fnmatchcase(name, pattern) or name.startswith(f"{pattern}.") for name in names)
-
-    def names(self, found: Sequence[Site]) -> list[str]:
-        """A site takes the path of its activation module. Where that is shared, or there is none,
-        it takes the path of the layer that feeds it."""
-        uses = Counter(site.module for site in found)
-        parts = Counter(site.weight for site in found if site.first_row >= 0)
+    def names(self, found_sites: Sequence[Site]) -> list[str]:
+        """Name each site as a layer. A name that is taken gets a number: "fc", "fc#2"."""
+        sites_in_module = Counter(site.module for site in found_sites)
+        parts_of_weight = Counter(site.weight for site in found_sites if site.first_row >= 0)
         taken: Counter[str] = Counter()
         names = []
-        for site in found:
-            own = site.dedicated and uses[site.module] == 1
-            name = site.module if own else self.layer_of(site.weight) or site.module
-            if site.label:
-                name = ".".join(filter(None, [site.module, site.label]))
-            elif site.first_row >= 0 and parts[site.weight] > 1 and not own:
-                name += f"[{site.first_row}:{site.first_row + site.units}]"
+        for site in found_sites:
+            if site.label:  # a gate of a fused recurrent layer
+                name = f"{site.module}.{site.label}" if site.module else site.label
+            elif site.dedicated and sites_in_module[site.module] == 1:
+                name = site.module
+            else:  # the activation is a function, or a module that is reused
+                name = self.layer_of(site.weight) or site.module
+                if site.first_row >= 0 and parts_of_weight[site.weight] > 1:
+                    name += f"[{site.first_row}:{site.first_row + site.units}]"
             name = name or site.activation
             taken[name] += 1
             names.append(name if taken[name] == 1 else f"{name}#{taken[name]}")
         return names
 
+    # The user's choices.
+
+    def wanted(self, site: Site) -> bool:
+        """Whether the user's `layers` include this site."""
+        return self.wants(site.module, site.weight)
+
+    def wants(self, path: str, weight: str = "") -> bool:
+        """Whether the user's `layers` include this module, or the layer with these weights."""
+        if self._chosen_layers is None:
+            return True
+        return any(self._matches(path, weight, pattern) for pattern in self._chosen_layers)
+
+    def axis(self, path: str, weight: str, ndim: int) -> int | None:
+        """Return the user's choice of the units' axis, counted from the end, if there is one."""
+        for pattern, axis in self._chosen_axes.items():
+            if self._matches(path, weight, pattern):
+                return axis - ndim if axis >= 0 else axis
+        return None
+
+    def _matches(self, path: str, weight: str, pattern: str) -> bool:
+        names = path, self.layer_of(weight)
+        return any(fnmatchcase(name, pattern) or name.startswith(f"{pattern}.") for name in names)
+
+    # Kinds of module.
+
+    def activation(self, module: nn.Module) -> Activation | None:
+        """Return the activation that a hand-written module computes, if it computes just one."""
+        if module not in self._activations:
+            self._activations[module] = sites.of_module(module)
+        return self._activations[module]
+
+    def is_wrapped_by(self, module: nn.Module) -> bool:
+        """Whether this is a wrapper of DDP's or `torch.compile`'s that has the model inside."""
+        return _is_wrapper(module) and any(part in self.paths for part in module.modules())
+
+    def needs_other_ranks(self) -> bool:
+        """Whether a forward pass talks to other processes, which might not be listening."""
+        for part in (*self.paths, *self.weights.values()):
+            if type(part) is nn.SyncBatchNorm or "torch.distributed" in type(part).__module__:
+                return True
+        return False
+
+    def runs_fused(self, module: nn.Module) -> bool:
+        """Whether this is a frozen transformer in eval mode, which must not be traced.
+
+        Tracing would switch off its fast path, and the slow one rounds differently.
+        """
+        if not (self._exact and isinstance(module, MODULES_WITH_FAST_PATH)) or module.training:
+            return False
+        is_trained = any(parameter.requires_grad for parameter in module.parameters())
+        return not (torch.is_grad_enabled() and is_trained)
+
+    # What cannot be seen.
+
+    def fused_sentence(self, module: nn.Module) -> list[str]:
+        """Say what is hidden by not tracing such a module. Attention alone hides no layer."""
+        if isinstance(module, nn.MultiheadAttention):
+            return []
+        return [f"The frozen transformer at {self.place(module)} may run as one fused operation."]
+
+    def scripted(self) -> list[str]:
+        """Return a sentence for each outermost TorchScript module."""
+        scripts = {
+            path: module
+            for module, path in self.paths.items()
+            if isinstance(module, torch.jit.ScriptModule)
+        }
+        return [
+            f"TorchScript hides what happens inside {self.place(module)}."
+            for path, module in scripts.items()
+            if not path or path.rpartition(".")[0] not in scripts
+        ]
+
+    def idle(self, applied: set[str]) -> list[str]:
+        """Name the experts that never ran, although others of their kind did.
+
+        `applied` has the names of the weights that ran. An expert is one of several like blocks in
+        a `ModuleList`, or one matrix of a stacked parameter, such as "experts.weight[3]".
+        """
+        around_applied = {prefix for name in applied for prefix in _prefixes(name)}
+        groups = self._like_blocks()
+        stacks = [
+            [f"{name}[{position}]" for position in range(len(weight))]
+            for name, weight in self.weights.items()
+            if name in around_applied and name not in applied
+        ]
+        ran = around_applied | applied
+        idle = []
+        for group in stacks + groups:
+            if not ran.isdisjoint(group):
+                idle += [name for name in group if name not in ran and self.wants(name)]
+        return idle
+
+    def _like_blocks(self) -> list[list[str]]:
+        """Group the paths of each `ModuleList`'s blocks by their class and their shapes."""
+        groups = defaultdict(list)
+        for module, path in self.paths.items():
+            if not isinstance(module, nn.ModuleList):
+                continue
+            for block in module:
+                if self.paths.get(block):
+                    shapes = tuple(parameter.shape for parameter in block.parameters())
+                    groups[path, type(block), shapes].append(self.paths[block])
+        return list(groups.values())
+
+
+def _is_wrapper(module: nn.Module) -> bool:
+    if isinstance(module, DistributedDataParallel):
+        return True
+    return any(name == COMPILED_CHILD for name, _ in module.named_children())
+
+
+def _prefixes(name: str) -> list[str]:
+    """For "a.b[2]", these are "a" and "a.b"."""
+    return [name[:end] for end, character in enumerate(name) if character in ".["]
+
 
 def _tidy(path: str) -> str:
-    return ".".join(part for part in path.split(".") if part != COMPILED)
+    """Leave the wrappers of `torch.compile` out of a path."""
+    return ".".join(part for part in path.split(".") if part != COMPILED_CHILD)

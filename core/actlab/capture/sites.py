@@ -1,28 +1,32 @@
-"""Recognises activations, as torch functions or as the user's own modules."""
+"""Recognises activations, whether they are torch functions or the user's own modules."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from actlab.capture.hooks import own_graph, state_restored
+from actlab.capture.hooks import own_graph
 from actlab.capture.tensors import tensors_in
+from actlab.isolation.confinement import confined
+from actlab.isolation.copies import model_copy
 from actlab.measure.curve import Function, derive
+from actlab.private_torch.hooks import hide_from_global_hooks
 from actlab.recording import CURVE_X, Curve
 
-# By torch's name for the function, less the underscore of its in-place form.
+# PyTorch's activations, by its name for the function, less the underscore of the in-place form.
 FUNCTIONS = frozenset({
     "relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish",
     "sigmoid", "log_sigmoid", "tanh", "softplus", "softsign", "hardtanh", "hardsigmoid",
     "hardswish", "hardshrink", "softshrink", "tanhshrink", "threshold",
 })  # fmt: skip
-# These have other uses, and count only when applied straight to a layer's output.
+# These have other uses, and count only when they are applied straight to a layer's output.
 AMBIGUOUS = frozenset({"clamp", "clip", "clamp_min", "abs", "sin", "sign"})
-USUAL: dict[str, Function] = {
+# An activation that is written out takes the name of any of these that it equals.
+USUAL_ACTIVATIONS: dict[str, Function] = {
     "relu": functional.relu,
     "relu²": lambda x: functional.relu(x).square(),
     "gelu": functional.gelu,
@@ -30,20 +34,25 @@ USUAL: dict[str, Function] = {
     "mish": functional.mish,
     "hardswish": functional.hardswish,
 }
+SAME_CURVE_TOLERANCE = 0.025  # in output; x·sigmoid(1.702x), an approximate GELU, is 0.02 off
+CACHED_CURVES = 256  # deriving a curve takes milliseconds, and a model has only a few
 
-_expressions: dict[Hashable, tuple[str, Curve] | None] = {}
+_named_expressions: dict[Hashable, tuple[str, Curve] | None] = {}
 
 
 class Site(NamedTuple):
-    """A place where an activation is applied. A loop over the same weights stays one site."""
+    """A place where an activation is applied. Each site of a pass becomes one layer of a frame.
 
-    module: str  # the path of the module that applies it
+    A loop that applies the same weights again and again stays one site.
+    """
+
+    module: str  # the path of the module that applies the activation
     activation: str
     weight: str  # the name of the weights that feed it, if that is known
     units: int
-    dedicated: bool  # whether the module does nothing else
-    first_row: int = -1  # of those weights, if it takes only a part of their outputs
-    label: str = ""  # of a gate in a fused layer
+    dedicated: bool  # whether the module does nothing else, as `nn.ReLU` does
+    first_row: int = -1  # of those weights, if the site takes only a part of their outputs
+    label: str = ""  # names a gate inside a fused recurrent layer, such as "l0.forget"
 
 
 @dataclass(frozen=True)
@@ -56,51 +65,64 @@ class Activation:
 
 
 def of_function(name: str, func: Callable, args: tuple, kwargs: dict) -> Activation | None:
-    """The activation in a call of one of FUNCTIONS or AMBIGUOUS, with the call's settings."""
-    if name == "prelu":  # its slopes are learnt, so the curve is of their mean
-        slopes = tensors_in((args[1:], kwargs))[0].detach()
-        leak = round(float(slopes.mean().nan_to_num(0, 0, 0)), 2)  # they may have diverged
-        return _bound(name, functional.leaky_relu, (leak,), ())
-    if name == "rrelu":  # it would draw random numbers
+    """Return the activation in a call of one of FUNCTIONS or AMBIGUOUS, with the call's settings.
+
+    There is none if a setting is a tensor, or if the call changes nothing, as a wide clamp does.
+    """
+    tensor_settings = tensors_in((args[1:], kwargs))
+    if name == "prelu":  # its slopes are learnt, so the curve is that of their mean
+        mean_slope = tensor_settings[0].detach().mean().nan_to_num(0, 0, 0)  # it may have diverged
+        return _with_settings(name, functional.leaky_relu, (round(float(mean_slope), 2),), ())
+    if name == "rrelu":  # calling it would draw random numbers
         leak = (kwargs.get("lower", 1 / 8) + kwargs.get("upper", 1 / 3)) / 2
-        return _bound(name, functional.leaky_relu, (leak,), ())
-    if tensors_in((args[1:], kwargs)):
+        return _with_settings(name, functional.leaky_relu, (leak,), ())
+    if tensor_settings:
         return None
-    found = _bound("swish" if name == "silu" else name, func, args[1:], tuple(kwargs.items()))
-    return None if found.curve.linear and name in AMBIGUOUS else found
+    our_name = "swish" if name == "silu" else name
+    activation = _with_settings(our_name, func, args[1:], tuple(kwargs.items()))
+    return None if activation.curve.linear and name in AMBIGUOUS else activation
 
 
 def of_expression(function: Function, key: Hashable) -> Activation | None:
-    """One written as several operations. It takes the name of any usual one that it equals."""
-    if key not in _expressions:
-        if len(_expressions) > 256:
-            _expressions.clear()
-        _expressions[key] = _described(function)
-    found = _expressions[key]
-    return found and Activation(found[0], function, found[1])
+    """Return an activation that is written as several operations. Equal ones have equal keys."""
+    if key not in _named_expressions:
+        if len(_named_expressions) > CACHED_CURVES:
+            _named_expressions.clear()
+        _named_expressions[key] = _name_and_curve(function)
+    name_and_curve = _named_expressions.get(key)
+    if name_and_curve is None:
+        return None
+    name, curve = name_and_curve
+    return Activation(name, function, curve)
 
 
-def _described(function: Function) -> tuple[str, Curve] | None:
+def _name_and_curve(function: Function) -> tuple[str, Curve] | None:
     try:
         with own_graph():
             curve = derive(lambda x: function(x).double())
-    except Exception:  # it is not defined everywhere, or wants a certain type
+    except Exception:  # it is not defined everywhere, or it wants a certain type
+        return None
+    if curve.linear:
         return None
     x, values = torch.from_numpy(CURVE_X), torch.tensor(curve.values)
-    same = (name for name, usual in USUAL.items() if (usual(x) - values).abs().max() < 0.025)
-    return None if curve.linear else (next(same, "inline"), curve)
+    for name, usual in USUAL_ACTIVATIONS.items():
+        if (usual(x) - values).abs().max() < SAME_CURVE_TOLERANCE:
+            return name, curve
+    return "inline", curve
 
 
 def named(name: str) -> Activation:
-    return _bound(name, getattr(torch, name), (), ())
+    """Return the activation `torch.NAME`."""
+    return _with_settings(name, getattr(torch, name), (), ())
 
 
 def identity() -> Activation:
-    return _bound("linear", torch.clone, (), ())
+    """Return the "activation" between two linear layers that have none."""
+    return _with_settings("linear", torch.clone, (), ())
 
 
-@lru_cache(maxsize=256)
-def _bound(name: str, func: Callable, args: tuple, kwargs: tuple) -> Activation:
+@lru_cache(maxsize=CACHED_CURVES)
+def _with_settings(name: str, func: Callable, args: tuple, kwargs: tuple) -> Activation:
     def function(x: Tensor) -> Tensor:
         return func(x, *args, **dict(kwargs))
 
@@ -109,29 +131,39 @@ def _bound(name: str, func: Callable, args: tuple, kwargs: tuple) -> Activation:
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether it is one of torch's activation modules, each of which calls one of FUNCTIONS."""
+    """Whether this is one of PyTorch's activation modules, each of which calls one of FUNCTIONS."""
     return type(module).__module__ == nn.ReLU.__module__
 
 
 def of_module(module: nn.Module) -> Activation | None:
-    """A hand-written module is one activation if it acts on each number by itself."""
-    if type(module).__module__.startswith("torch.") or any(
-        tensor.numel() > 1 for tensor in (*module.parameters(), *module.buffers())
-    ):
+    """Return the activation that a hand-written module is, if it acts on each number by itself.
+
+    That is found out by calling private copies of the module on test values.
+    """
+    tensors = [*module.parameters(), *module.buffers()]
+    if type(module).__module__.startswith("torch.") or any(t.numel() > 1 for t in tensors):
         return None
-    device = next((tensor.device for tensor in module.state_dict().values()), None)
 
-    def function(x: Tensor) -> Any:
-        with state_restored(module):
-            return module.forward(x.to(device or x.device)).to(x.device)
+    def function(x: Tensor) -> Tensor:
+        copied = model_copy(module)  # a new one each time, since its slope may be learnt
+        hide_from_global_hooks(copied)
+        with confined(copied):
+            output = copied.forward(x.to(tensors[0].device if tensors else x.device))
+        return output.to(x.device)
 
-    x = torch.linspace(-4, 4, 24, dtype=torch.float64)
     try:
         with own_graph():
-            whole, part = function(x.view(4, 6).clone()), function(x[5:].flip(0))
-            if whole.shape != (4, 6) or not torch.allclose(whole.flatten()[5:].flip(0), part):
-                return None
-            curve = derive(function)
-    except Exception:  # it wants a certain shape or type, so it is something else
+            curve = derive(function) if _is_elementwise(function) else None
+    except Exception:  # it wants a certain shape or type, or it cannot be called safely
         return None
-    return None if curve.linear else Activation(type(module).__name__, function, curve)
+    if curve is None or curve.linear:
+        return None
+    return Activation(type(module).__name__, function, curve)
+
+
+def _is_elementwise(function: Function) -> bool:
+    """Whether each number gives the same output in a matrix as in a shorter, reversed vector."""
+    x = torch.linspace(-4, 4, 24, dtype=torch.float64)
+    of_matrix = function(x.view(4, 6).clone())
+    of_vector = function(x[5:].flip(0))
+    return of_matrix.shape == (4, 6) and torch.allclose(of_matrix.flatten()[5:].flip(0), of_vector)

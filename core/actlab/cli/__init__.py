@@ -3,10 +3,8 @@
 import functools
 import inspect
 import io
-import json
 import os
 import runpy
-import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -241,11 +239,12 @@ def watch(
     seconds: Annotated[float | None, typer.Option(help="A time budget for --fix.", min=1)] = None,
 ) -> None:
     """Run a script once, unchanged, and watch each model that it trains."""
-    options = json.dumps({"layers": layers or None, "every": every, "fix": fix, "seconds": seconds})
-    line = [sys.executable, "-P", "-m", "actlab.launch", options, str(script), *(arguments or ())]
-    if os.name == "posix":  # in this very process, so that signals and the exit status are its own
-        os.execv(sys.executable, line)
-    raise typer.Exit(subprocess.call(line))
+    from actlab.launch.command import watch_script
+
+    exit_code = watch_script(
+        script, arguments or [], layers=layers or None, every=every, fix=fix, seconds=seconds
+    )
+    raise typer.Exit(exit_code)
 
 
 @command

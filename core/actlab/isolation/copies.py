@@ -1,65 +1,295 @@
-"""Copies of a user's model and optimizer, which share nothing with them that training changes."""
+"""Private copies of a model, which share nothing with it that a pass could change.
+
+`copy.deepcopy` is not enough. It leaves a lambda such as `lambda x: self.fc(x)` calling the
+original, keeps every hook, refuses a model that holds a file, and cannot say beforehand how much
+memory it will take. A pickler can be told what to do with each object, so we pickle the model's
+structure to memory, with all that is heavy or unusual set aside, and read that back.
+"""
 
 import copy
-from types import CellType, FunctionType
+import copyreg
+import io
+import pickle
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    WrapperDescriptorType,
+)
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
-from actlab.capture.tensors import tensors_in
 from actlab.errors import InputError
+from actlab.isolation import code
+from actlab.isolation.hooks import HookFilter
+from actlab.isolation.stand_ins import OUTLETS, Sink, Uncopied
+from actlab.isolation.tensors import TensorCopier, has_room_for
+from actlab.private_torch import compiler
+from actlab.private_torch.hooks import MODULE_HOOK_DICTS
 
-SHARED = (DataLoader, Dataset, Optimizer)  # that a module may hold, and that are no part of it
+PLAIN_TYPES = frozenset({str, int, float, bool, bytes, type(None), tuple, list, dict, set})
+# A copy refers to the very same object if it is code, or data that is no part of the model.
+SHARED_TYPES = (
+    type,
+    ModuleType,
+    CodeType,
+    MethodDescriptorType,
+    MethodWrapperType,
+    WrapperDescriptorType,
+    property,
+    torch.ScriptFunction,
+    torch.fx.Graph,
+    DataLoader,
+    Dataset,
+)
+# A function that the model holds gets its own copy of each global variable of these types.
+COPIED_GLOBALS = (Tensor, nn.Module, list, dict, set, deque)
+
+
+class Blueprint:
+    """All that is needed to copy a model, together with other things that refer to it.
+
+    In the copies of those `companions`, each of the model's modules and parameters is the copy's.
+    Making a blueprint copies no tensor.
+    """
+
+    def __init__(self, model: nn.Module, companions: Any = None) -> None:
+        self._pickled = io.BytesIO()
+        pickler = _StructurePickler(self._pickled, HookFilter(model))
+        try:
+            pickler.dump((model, companions))
+        except Exception as error:
+            raise InputError(f"model: it cannot be copied ({error})") from None
+        self._set_aside = pickler.set_aside
+        self._tensors = [value for value in self._set_aside if isinstance(value, Tensor)]
+
+    def fits_in_memory(self) -> bool:
+        scripts = [value for value in self._set_aside if isinstance(value, torch.jit.ScriptModule)]
+        script_weights = [weight for script in scripts for weight in script.parameters()]
+        return has_room_for(self._tensors + script_weights)
+
+    def copy(self, device: torch.device | None = None) -> tuple[nn.Module, Any]:
+        """Return copies of the model and its companions, on `device` if one is given."""
+        return self._build(TensorCopier(self._tensors, device, borrow=False))
+
+    @contextmanager
+    def borrowed_copy(self) -> Iterator[tuple[nn.Module, Any]]:
+        """Yield copies that take next to no memory of their own, and last until the block ends."""
+        copier = TensorCopier(self._tensors, None, borrow=True)
+        try:
+            yield self._build(copier)
+        finally:
+            copier.give_back()
+
+    def _build(self, copier: TensorCopier) -> tuple[nn.Module, Any]:
+        self._pickled.seek(0)
+        try:
+            with torch.inference_mode(False):
+                copies = [_copy_set_aside(value, copier) for value in self._set_aside]
+                return _StructureUnpickler(self._pickled, copies).load()
+        except Exception as error:
+            raise InputError(f"model: it cannot be copied ({error})") from None
 
 
 def model_copy(model: nn.Module, device: torch.device | None = None) -> nn.Module:
-    """On `device`, without ever being whole on another."""
-    memo: dict[int, Any] = {}
-    own = {*map(id, model.modules()), *map(id, model.parameters())}
-    closures: list[CellType] = []
-    for module in model.modules():
-        for value in vars(module).values():
-            if isinstance(value, SHARED):
-                memo[id(value)] = value
-            elif isinstance(value, FunctionType) and value.__closure__ and id(value) not in memo:
-                memo[id(value)] = _rebound(value, own, closures)
-        for tensor in tensors_in(list(vars(module).values())):
-            if id(tensor) not in memo and not nn.parameter.is_lazy(tensor):
-                memo[id(tensor)] = _tensor_copy(tensor, device)
+    """Return a private copy of a model. With `device`, the copy is never whole on another one."""
+    copied_model, _ = Blueprint(model).copy(device)
+    return copied_model
+
+
+def _copy_set_aside(value: Any, copier: TensorCopier) -> Any:
+    if isinstance(value, Tensor):
+        return copier.copy(value)
+    if isinstance(value, np.ndarray):
+        return copy.deepcopy(value)
+    if isinstance(value, torch.jit.ScriptModule):
+        return _copy_script(value)
+    return value.value if isinstance(value, _Shared) else value
+
+
+def _copy_script(script: torch.jit.ScriptModule) -> torch.jit.ScriptModule:
+    """With gradients on, the copy's weights would pass their gradients back to the original's."""
+    with torch.no_grad():
+        copied = copy.deepcopy(script)
+    for weight, original in zip(copied.parameters(), script.parameters(), strict=True):
+        weight.requires_grad_(original.requires_grad)
+    return copied
+
+
+class _Shared:
+    """Marks something that goes into the copy as it is, although it would usually be copied."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+class _StructureUnpickler(pickle.Unpickler):
+    """Reads back what `_StructurePickler` wrote, given the copies of what it set aside."""
+
+    def __init__(self, file: io.BytesIO, copies: list[Any]) -> None:
+        super().__init__(file)
+        self._copies = copies
+
+    def persistent_load(self, position: int) -> Any:
+        return self._copies[position]
+
+
+class _StructurePickler(pickle.Pickler):
+    """Pickles a model's structure. Tensors and code are `set_aside`, and named by position."""
+
+    def __init__(self, file: io.BytesIO, hook_filter: HookFilter) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.set_aside: list[Any] = []
+        self._positions: dict[int, int] = {}  # by the id of what was set aside
+        self._hook_filter = hook_filter
+        self._hook_dict_ids: set[int] = set()  # of the modules that have been met
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) in PLAIN_TYPES or not _is_set_aside(value):
+            return None
+        if id(value) not in self._positions:
+            self._positions[id(value)] = len(self.set_aside)
+            self.set_aside.append(value)
+        return self._positions[id(value)]
+
+    def reducer_override(self, value: Any) -> Any:
+        """Say how to rebuild an object, in the form that `__reduce__` returns."""
+        if isinstance(value, nn.Module):
+            return self._reduce_module(value)
+        if id(value) in self._hook_dict_ids:
+            return self._reduce_hooks(value)
+        if isinstance(value, FunctionType):
+            return _reduce_function(value)
+        if isinstance(value, MethodType):
+            return MethodType, (value.__func__, value.__self__)
+        if isinstance(value, Optimizer):
+            return _reduce_optimizer(value)
+        if isinstance(value, weakref.ref):
+            target = value()
+            is_part_of_model = isinstance(target, nn.Module | Tensor)
+            return (weakref.ref, (target,)) if is_part_of_model else _as_it_is(value)
+        if isinstance(value, OUTLETS):
+            return Sink, ()
+        return _reduce_other(value)
+
+    def _reduce_module(self, module: nn.Module) -> tuple:
+        uncompiled = dict(module.named_children()).get(compiler.COMPILED_CHILD)
+        if uncompiled is not None:
+            return _identity, (uncompiled,)
+        self._hook_dict_ids.update(id(getattr(module, name)) for name in MODULE_HOOK_DICTS)
+        kind = type(module)
+        # A module's own `__reduce__` might name a global, and a parametrised one refuses outright.
+        if kind.__reduce__ is object.__reduce__ and not is_parametrized(module):
+            return _new_object, (kind,), module.__getstate__()
+        return _new_object, (kind,), dict(vars(module)), None, None, _set_attributes
+
+    def _reduce_hooks(self, hooks: OrderedDict) -> tuple:
+        kept = [(key, hook) for key, hook in hooks.items() if self._hook_filter.keeps(hook)]
+        return OrderedDict, (), None, None, iter(kept)
+
+
+def _is_set_aside(value: Any) -> bool:
+    if isinstance(value, (Tensor, np.ndarray, torch.jit.ScriptModule, _Shared, *SHARED_TYPES)):
+        return True
+    if isinstance(value, BuiltinFunctionType):
+        # A method such as `log.append` has to be bound to the copy of its list.
+        return not isinstance(value.__self__, (*COPIED_GLOBALS, *OUTLETS))
+    if isinstance(value, FunctionType):
+        return code.is_library_code(value.__code__) and not value.__closure__
+    return type(value).__module__ == "torch._ops"
+
+
+def _reduce_function(function: FunctionType) -> tuple:
+    """A function gets its own closure and globals, so that it refers to the copy of the model."""
+    original = compiler.uncompiled(function)
+    if original is not function:
+        return _identity, (original,)
+    copied_globals = {}
+    if not code.is_library_code(function.__code__):
+        for name in code.global_names(function.__code__):
+            if isinstance(function.__globals__.get(name), COPIED_GLOBALS):
+                copied_globals[name] = function.__globals__[name]
+    state = code.closure_of(function), copied_globals, function.__defaults__, vars(function)
+    return _empty_function, (_Shared(function),), state, None, None, _fill_function
+
+
+def _empty_function(original: FunctionType) -> FunctionType:
+    """Its variables are filled in afterwards, since they may refer back to the function."""
+    cells = tuple(CellType() for _ in original.__closure__ or ())
+    namespace = original.__globals__
+    if not code.is_library_code(original.__code__):
+        namespace = dict(namespace)
+    function = FunctionType(original.__code__, namespace, original.__name__, None, cells)
+    function.__kwdefaults__ = original.__kwdefaults__
+    function.__qualname__ = original.__qualname__
+    function.__module__ = original.__module__
+    return function
+
+
+def _fill_function(function: FunctionType, state: tuple) -> None:
+    closure, copied_globals, function.__defaults__, attributes = state
+    vars(function).update(attributes)
+    function.__globals__.update(copied_globals)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        if name in closure:
+            cell.cell_contents = closure[name]
+
+
+def _reduce_optimizer(optimizer: Optimizer) -> tuple:
+    """The copy holds the copied parameters. It has no moments, which are larger than the model."""
+    state = {
+        "defaults": optimizer.defaults,
+        "param_groups": optimizer.param_groups,
+        "state": defaultdict(dict),
+    }
+    return _new_object, (type(optimizer),), state, None, None, Optimizer.__setstate__
+
+
+def _reduce_other(value: Any) -> Any:
+    uncopied = Uncopied, (type(value).__name__,)
+    if hasattr(type(value), "__del__"):  # a copy would close or delete what the original owns
+        return uncopied
+    if type(value) in copyreg.dispatch_table:
+        return NotImplemented
     try:
-        made = copy.deepcopy(model, memo)
-    except Exception as error:
-        raise InputError(
-            f"model: it cannot be copied ({error}); give a Task a function that builds it"
-        ) from None
-    for cell in closures:
-        cell.cell_contents = memo[id(cell.cell_contents)]
-    return made
+        reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    except Exception:
+        return uncopied
+    if isinstance(reduced, str):  # the name of a global, such as `torch.float32`
+        return _as_it_is(value)
+    has_attributes = len(reduced) == 5 and isinstance(reduced[2], dict)
+    if has_attributes and not hasattr(type(value), "__setstate__"):
+        # Pickle would ask the empty object for `__setstate__`, which upsets many a `__getattr__`.
+        return *reduced, _set_attributes
+    return reduced
 
 
-def _rebound(function: FunctionType, own: set[int], cells: list[CellType]) -> FunctionType:
-    """`deepcopy` would leave a lambda such as `lambda x: self.fc(x)` calling the original. This one
-    has new `cells` for the objects whose ids are in `own`."""
-    closure = list(function.__closure__ or ())
-    for place, cell in enumerate(closure):
-        if cell != CellType() and id(cell.cell_contents) in own:
-            closure[place] = CellType(cell.cell_contents)
-            cells.append(closure[place])
-    made = FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, tuple(closure)
-    )
-    made.__kwdefaults__ = function.__kwdefaults__
-    return made
+def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
+    vars(target).update(attributes)
 
 
-def _tensor_copy(tensor: Tensor, device: torch.device | None) -> Tensor:
-    """One that a pass has left on a module is cut from its graph."""
-    if type(tensor) not in (Tensor, nn.Parameter):
-        return copy.deepcopy(tensor)
-    values = tensor.detach().to(device, copy=True)
-    if isinstance(tensor, nn.Parameter):
-        return nn.Parameter(values, tensor.requires_grad)
-    return values.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+def _as_it_is(value: Any) -> tuple:
+    return _identity, (_Shared(value),)
+
+
+def _identity(value: Any) -> Any:
+    return value
+
+
+def _new_object(kind: type) -> Any:
+    return object.__new__(kind)

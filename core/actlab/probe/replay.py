@@ -1,13 +1,19 @@
-"""A replay buffer of recent batches, so that the last frame can be taken on the final weights.
+"""Records the calls that a loop makes from a batch to its loss, so that they can be made again.
 
-Nobody announces the last step of a loop. So for some batches, the calls that the loop made from
-input to loss are recorded, the model's among them, with copies of the inputs and targets.
+Nobody announces the last step of a loop, so the last frame is taken afterwards, by replaying some
+recent batches on a copy of the final weights. Trials of fixes replay them too.
+
+For `loss = F.cross_entropy(model(x), y) / 4`, the graph has three calls:
+
+    0: model(copy of x)
+    1: cross_entropy(Slot(0), copy of y)
+    2: div(Slot(1), 4)
 """
 
 import math
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,160 +24,192 @@ from actlab.capture.tensors import TensorMap, map_nested, tensors_in
 from actlab.private_torch import no_autocast
 from actlab.probe.losses import LOSSES, LossRecord
 
-MAX_CALLS = 2000
-FORWARD_CALLS = 32  # of the model, that are kept where the way to the loss is not
+MOST_CALLS = 2000  # in one graph; a loop that makes more before `backward` starts a new one
+MOST_MODEL_CALLS = 32  # that are kept of a step whose way to the loss cannot be replayed
 KEPT_EXAMPLES = 2048  # as many as the engine takes a frame on
-KEPT_BATCHES = range(4, 129)
-KEPT_BYTES = 64 << 20
-POWERS = {"mul": 1, "rmul": 1, "imul": 1, "div": -1, "truediv": -1, "itruediv": -1, "idiv": -1}
+LEAST_KEPT_BATCHES = 4
+MOST_KEPT_BATCHES = 128
+KEPT_BYTES = 64 << 20  # of copied inputs and targets
+MULTIPLICATIONS = ("mul", "rmul", "imul")
+DIVISIONS = ("div", "truediv", "itruediv", "idiv")
 
 
 @dataclass(frozen=True)
 class Slot:
     """Stands for a tensor that an earlier call returned."""
 
-    call: int
-    position: int
+    call: int  # that call's number
+    position: int  # among the tensors that it returned
 
 
 @dataclass(eq=False)
 class RecordedCall:
-    """A call whose tensors have been replaced by copies and slots."""
+    """A call of the model or of a torch function. Its tensors have become copies and slots."""
 
-    name: str
+    name: str  # torch's name for the function, or "module" for the model or a part of it
     func: Callable
-    arguments: tuple[tuple, dict]
-    needs: list[int]
-    autocast: dict[str, Any]
-    size: int  # bytes copied
-    whole: bool  # false if an argument came out of a computation that is not recorded
+    autocast: dict[str, Any]  # the arguments of the `torch.autocast` that was in force
+    output_shape: torch.Size  # of the first tensor that it returned
+    arguments: tuple[tuple, dict] = field(default_factory=lambda: ((), {}))
+    needs: list[int] = field(default_factory=list)  # the numbers of the calls behind its slots
+    size: int = 0  # in bytes, of its copies
+    replayable: bool = True  # false if an argument came from a computation that is not recorded
+
+    @property
+    def is_module(self) -> bool:
+        return self.name == "module"
 
 
 class CallGraph:
-    """The calls that a step has made outside the model, the model's own calls among them."""
+    """The calls that a step has made outside the model, and its calls of the model itself."""
 
-    def __init__(self) -> None:
-        self.calls: dict[int, RecordedCall] = {}
-        self.size = 0  # in bytes
-        self._slots: TensorMap[Slot] = TensorMap()
-        self._end: Slot | None = None
+    def __init__(
+        self, calls: dict[int, RecordedCall] | None = None, loss: Slot | None = None
+    ) -> None:
+        self.calls = calls or {}  # by number, in the order in which they were made
+        self.size = sum(call.size for call in self.calls.values())  # in bytes
+        self.loss = loss  # where the loss comes out, once the graph has been cut down to it
+        self._slots: TensorMap[Slot] = TensorMap()  # of the live tensors that calls returned
 
     @property
     def inputs(self) -> list[Tensor]:
         """The tensors that came from elsewhere: batches and their targets, in order of use."""
-        found = tensors_in([call.arguments for call in self.calls.values()])
-        return [tensor.detach() for tensor in found if not isinstance(tensor, nn.Parameter)]
+        return [tensor.detach() for tensor in self._tensors if not isinstance(tensor, nn.Parameter)]
 
     @property
     def targets(self) -> list[Tensor]:
         """The inputs that the loss uses, and not the model."""
-        calls = [call.arguments for call in self.calls.values() if call.name != "module"]
-        return [own for own in tensors_in(calls) if not own.requires_grad]
+        arguments = [call.arguments for call in self.calls.values() if not call.is_module]
+        return [tensor for tensor in tensors_in(arguments) if not tensor.requires_grad]
 
     @property
     def parameters(self) -> list[Tensor]:
-        """Those that are used outside the model."""
-        found = tensors_in([call.arguments for call in self.calls.values()])
-        return [tensor for tensor in found if isinstance(tensor, nn.Parameter)]
+        """The parameters that are used outside the model."""
+        return [tensor for tensor in self._tensors if isinstance(tensor, nn.Parameter)]
 
     @property
-    def reaches_loss(self) -> bool:
-        return self._end is not None
-
-    def with_calls(self, change: Callable[[RecordedCall], RecordedCall]) -> "CallGraph":
-        other = CallGraph()
-        other.calls = {index: change(call) for index, call in self.calls.items()}
-        other._end = self._end
-        return other
-
-    def unscaled(self) -> "CallGraph":
-        """Without GradScaler's factor, the one tensor of one number that multiplies a loss last."""
-        if self._end and (last := self.calls[self._end.call]).name == "mul":
-            loss, factor = last.arguments[0][:2]
-            scales = type(factor) is Tensor and factor.numel() == 1 and not factor.requires_grad
-            if scales and isinstance(loss, Slot) and math.frexp(factor)[0] == 0.5:
-                return self._part(loss)
-        return self
+    def _tensors(self) -> list[Tensor]:
+        return tensors_in([call.arguments for call in self.calls.values()])
 
     def add(self, made: Call, *, usable: bool = True) -> None:
-        """A call is not `usable` if it overwrote its input, before that could be copied."""
-        name, func, args, kwargs, result = made
-        if not (outputs := tensors_in(result)):
+        """Record a call. It is not `usable` if it overwrote its input before that was copied."""
+        outputs = tensors_in(made.result)
+        if not outputs:
             return
-        if len(self.calls) >= MAX_CALLS or (self.size > KEPT_BYTES and name == "module"):
+        if len(self.calls) >= MOST_CALLS or (self.size > KEPT_BYTES and made.name == "module"):
             self.calls, self.size, self._slots = {}, 0, TensorMap()
-        device = outputs[0].device.type
-        autocast = {
-            "device_type": device,
-            "enabled": torch.is_autocast_enabled(device),
-            "dtype": torch.get_autocast_dtype(device),
-        }
-        call = RecordedCall(name, func, ((), {}), [], autocast, 0, usable)
-
-        def keep(tensor: Tensor) -> Tensor | Slot:
-            if slot := self._slots.get(tensor):
-                call.needs.append(slot.call)
-                return slot
-            if isinstance(tensor, nn.Parameter):
-                return tensor
-            call.whole &= tensor.grad_fn is None or name == "module"
-            call.size += tensor.numel() * tensor.element_size()
-            return tensor.detach().clone().requires_grad_(tensor.requires_grad)
-
-        call.arguments = map_nested((args, kwargs), Tensor, keep)
+        autocast = _autocast_on(outputs[0].device.type)
+        call = RecordedCall(made.name, made.func, autocast, outputs[0].shape, replayable=usable)
+        call.arguments = map_nested(
+            (made.args, made.kwargs), Tensor, lambda tensor: self._stand_in(tensor, call)
+        )
+        number = len(self.calls)
         for position, tensor in enumerate(outputs):
-            self._slots[tensor] = Slot(len(self.calls), position)
-        self.calls[len(self.calls)] = call
+            self._slots[tensor] = Slot(number, position)
+        self.calls[number] = call
         self.size += call.size
 
+    def _stand_in(self, tensor: Tensor, call: RecordedCall) -> Tensor | Slot:
+        """Return what `call` keeps in place of one of its arguments."""
+        if slot := self._slots.get(tensor):
+            call.needs.append(slot.call)
+            return slot
+        if isinstance(tensor, nn.Parameter):
+            return tensor
+        if tensor.grad_fn is not None and not call.is_module:
+            call.replayable = False
+        call.size += tensor.numel() * tensor.element_size()
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
     def leading_to(self, total: Tensor | None) -> "CallGraph":
-        """The part that makes `total`. If that cannot be played, the model's latest calls."""
-        return self._part(None if total is None else self._slots.get(total))
+        """Cut out the calls that make `total`, or failing that the model's latest calls."""
+        return self._leading_to(None if total is None else self._slots.get(total))
 
-    def leading_to_loss(self) -> "CallGraph":
-        """The same, for the latest call of a loss function."""
-        found = (Slot(i, 0) for i, call in reversed(self.calls.items()) if call.name in LOSSES)
-        return self._part(next(found, None))
+    def leading_to_loss_function(self) -> "CallGraph":
+        """Cut out the calls that lead to the latest call of one of PyTorch's losses."""
+        for number, call in reversed(self.calls.items()):
+            if call.name in LOSSES:
+                return self._leading_to(Slot(number, 0))
+        return self._leading_to(None)
 
-    def _part(self, end: Slot | None) -> "CallGraph":
-        part = CallGraph()
-        part._end = end
-        needed = {part._end.call} if part._end else set()
-        for index in reversed(self.calls):
-            if index in needed:
-                needed.update(self.calls[index].needs)
-        if not (needed and all(self.calls[index].whole for index in needed)):
-            alone = (i for i, c in self.calls.items() if c.name == "module" and not c.needs)
-            needed, part._end = {*[i for i in alone if self.calls[i].whole][-FORWARD_CALLS:]}, None
-        part.calls = {index: call for index, call in self.calls.items() if index in needed}
-        part.size = sum(call.size for call in part.calls.values())
-        return part
+    def without_grad_scaler(self) -> "CallGraph":
+        """Drop GradScaler's factor: a tensor of one power of two that multiplies the loss last."""
+        if self.loss is None or self.calls[self.loss.call].name != "mul":
+            return self
+        loss, factor = self.calls[self.loss.call].arguments[0][:2]
+        is_number = type(factor) is Tensor and factor.numel() == 1 and not factor.requires_grad
+        if is_number and isinstance(loss, Slot) and math.frexp(factor)[0] == 0.5:
+            return self._leading_to(loss)
+        return self
+
+    def _leading_to(self, loss: Slot | None) -> "CallGraph":
+        needed = {loss.call} if loss else set()
+        for number, call in reversed(self.calls.items()):
+            if number in needed:
+                needed.update(call.needs)
+        calls = {number: call for number, call in self.calls.items() if number in needed}
+        if calls and all(call.replayable for call in calls.values()):
+            return CallGraph(calls, loss)
+        model_calls = [
+            (number, call)
+            for number, call in self.calls.items()
+            if call.is_module and call.replayable and not call.needs
+        ]
+        return CallGraph(dict(model_calls[-MOST_MODEL_CALLS:]))
+
+    def with_calls(self, change: Callable[[RecordedCall], RecordedCall]) -> "CallGraph":
+        """Return a graph in which each call has been changed."""
+        return CallGraph({number: change(call) for number, call in self.calls.items()}, self.loss)
 
     def factor(self, total: Tensor) -> float:
-        """What the loop multiplied its loss by, for accumulation and GradScaler, to get `total`."""
-        factor, slot = 1.0, self._slots.get(total)
-        while slot and (call := self.calls[slot.call]).name in POWERS and len(call.needs) == 1:
-            slot, number = sorted(call.arguments[0][:2], key=lambda x: not isinstance(x, Slot))
+        """Return what the loop multiplied its loss by to get `total`.
+
+        Gradient accumulation and GradScaler both do that, with plain numbers, at the very end.
+        """
+        factor = 1.0
+        slot = self._slots.get(total)
+        while slot:
+            call = self.calls[slot.call]
+            if call.name not in MULTIPLICATIONS + DIVISIONS or len(call.needs) != 1:
+                break
+            first, second = call.arguments[0][:2]
+            slot, number = (first, second) if isinstance(first, Slot) else (second, first)
             if isinstance(number, Tensor) and number.numel() > 1:
                 break
-            if "div" in call.name and self._is_sum(call.needs[0]):
-                break  # a mean, written out
-            factor *= float(number) ** POWERS[call.name] if number else math.nan
+            if call.name in DIVISIONS and self._is_sum(call.needs[0]):
+                break  # this is a mean, written out
+            power = -1 if call.name in DIVISIONS else 1
+            factor *= float(number) ** power if number else math.nan
         return factor
 
-    def _is_sum(self, index: int) -> bool:
-        call = self.calls[index]
+    def _is_sum(self, number: int) -> bool:
+        call = self.calls[number]
         return self._is_sum(call.needs[0]) if call.name == "neg" else call.name == "sum"
 
     def play(self) -> Tensor | None:
-        """Returns the loss, if the graph reaches it."""
+        """Make the calls again, and return the loss if the graph reaches it.
+
+        This calls the modules that were recorded. So play only a private copy of a user's graph.
+        """
         results: dict[int, list[Tensor]] = {}
-        for index, call in self.calls.items():
-            args, kwargs = map_nested(call.arguments, Slot, lambda s: results[s.call][s.position])
+
+        def result_of(slot: Slot) -> Tensor:
+            return results[slot.call][slot.position]
+
+        for number, call in self.calls.items():
+            args, kwargs = map_nested(call.arguments, Slot, result_of)
             with torch.autocast(**call.autocast) if call.autocast["enabled"] else no_autocast():
                 result = call.func(*args, **kwargs)
-            results[index] = tensors_in(args[0] if call.name == "setitem" else result)
-        return results[self._end.call][self._end.position] if self._end else None
+            results[number] = tensors_in(args[0] if call.name == "setitem" else result)
+        return result_of(self.loss) if self.loss else None
+
+
+def _autocast_on(device_type: str) -> dict[str, Any]:
+    return {
+        "device_type": device_type,
+        "enabled": torch.is_autocast_enabled(device_type),
+        "dtype": torch.get_autocast_dtype(device_type),
+    }
 
 
 @dataclass(eq=False)
@@ -185,11 +223,12 @@ class Batch:
 
     @property
     def x(self) -> Tensor | None:
-        """The model's first input."""
-        for x in self.graph.inputs[:1]:
-            if x.ndim and x.numel() and not (x.is_sparse or x.is_complex()):
-                return x
-        return None
+        """The model's first input, if that is an ordinary batch of numbers."""
+        inputs = self.graph.inputs
+        if not inputs:
+            return None
+        x = inputs[0]
+        return x if x.ndim and x.numel() and not (x.is_sparse or x.is_complex()) else None
 
 
 class ReplayBuffer(deque[Batch]):
@@ -197,9 +236,11 @@ class ReplayBuffer(deque[Batch]):
 
     def keep(self, batch: Batch) -> None:
         self.append(batch)
-        while len(self) > 1:
-            enough = sum(other.examples for other in self) - self[0].examples >= KEPT_EXAMPLES
-            spare = len(self) > KEPT_BATCHES[-1] or (enough and len(self) > KEPT_BATCHES[0])
-            if not spare and sum(other.graph.size for other in self) <= KEPT_BYTES:
-                break
+        while len(self) > 1 and self._can_spare_oldest():
             self.popleft()
+
+    def _can_spare_oldest(self) -> bool:
+        if len(self) > MOST_KEPT_BATCHES or sum(batch.graph.size for batch in self) > KEPT_BYTES:
+            return True
+        newer_examples = sum(batch.examples for batch in self) - self[0].examples
+        return newer_examples >= KEPT_EXAMPLES and len(self) > LEAST_KEPT_BATCHES

@@ -1,36 +1,46 @@
-"""Fills a window from the passes that were trained on, and replays recent batches for the last."""
+"""Follows training steps from the model to the loss and back, and merges them into a window."""
 
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from actlab import private_torch
 from actlab.capture import ModuleIndex, Tracer
-from actlab.capture.hooks import state_restored
-from actlab.capture.passes import Detail, ForwardPass, Guard
-from actlab.capture.sites import Site
+from actlab.capture.passes import Detail, Guard
 from actlab.capture.tensors import tensors_in
-from actlab.measure.layer import LayerStats
 from actlab.probe.checks import ACTING_ROWS, LoopChecks
 from actlab.probe.losses import LossRecord
 from actlab.probe.passes import TrainingPass
 from actlab.probe.replay import Batch, CallGraph, ReplayBuffer
-from actlab.probe.window import LAST_BATCHES, Window
+from actlab.probe.window import Window
 
-DROPOUTS = (private_torch.Dropout, nn.MultiheadAttention)
-UNMEASURED = Detail(layers=False)  # a step whose batch is only for `on_batch`
-MINOR = 0.1  # a term with less than this weight, and this share of the total, is not the loss
-WORSE = 1.4  # times a loss: clearly above it
+# The detail of a step that is followed only so that trials can use its batch. It is told from
+# other steps without layers by identity.
+FOR_TRIALS_ONLY = Detail(layers=False)
+# A term with less than this weight, and less than this share of the total, is not "the loss".
+MINOR_TERM = 0.1
+
+
+class SamplerListener:
+    """Hears what a sampler sees during a step. This one ignores it all."""
+
+    def before_backward(self) -> None:
+        """The step's first gradient is about to be computed."""
+
+    def after_backward(self) -> None:
+        """A backward pass through measured layers has ended."""
+
+    def on_batch(self, batch: Batch, step_graph: CallGraph) -> None:
+        """A batch has been trained on. `step_graph` has all the calls of its step so far."""
 
 
 class Sampler(Tracer[TrainingPass]):
-    """A tracer of the steps that are sampled. Only passes that get a gradient count.
+    """A tracer of training steps. Only passes that get a gradient count, so validation does not.
 
-    Without `detail.layers`, a step's batches are only kept for replay.
+    A step goes `begin_step`, forward and backward passes, `before_update`, `end_step`. Its passes
+    are merged into `window`, and its batches are kept in `recent`. Without `detail.layers`, only
+    the batches are kept.
     """
 
     def __init__(
@@ -38,248 +48,211 @@ class Sampler(Tracer[TrainingPass]):
         index: ModuleIndex,
         guard: Guard,
         checks: LoopChecks,
-        on_gradient: Callable[[], None] = lambda: None,
-        on_backward: Callable[[], None] = lambda: None,
-        on_batch: Callable[[Batch, CallGraph], None] = lambda batch, graph: None,
+        listener: SamplerListener | None = None,
     ) -> None:
         super().__init__(index, guard)
-        self.window, self.recent = Window(), ReplayBuffer()
-        self.step, self.in_closure = 0, False
-        self.loss: LossRecord | None = None  # of the latest batch that was fully traced
-        self._checks, self._on_gradient, self._on_backward = checks, on_gradient, on_backward
-        self._on_batch, self._graph = on_batch, CallGraph()
-        self._first: Batch | None = None
-        self._scale = 0.0  # of the gradients accumulated since the last step
-        self._modes: dict[nn.Module, bool] = {}  # which modules were in training mode
+        self.window = Window()
+        self.recent = ReplayBuffer()
+        self.first_batch: Batch | None = None
+        self.loss: LossRecord | None = None  # of the latest batch whose layers were measured
+        self.training_modes: dict[str, bool] = {}  # by module path, in the latest frame's step
+        self._checks = checks
+        self._listener = listener or SamplerListener()
+        self._step = 0
+        self._graph = CallGraph()
+        self._in_closure = False
+        # The gradients of this step so far, over those of one mean loss. It is 0 until the first
+        # batch has been trained on, and NaN if it is not known.
+        self._gradient_scale = 0.0
 
     @property
     def in_step(self) -> bool:
         """Whether a sampled step's forward pass has been seen, and its update not yet."""
-        return bool(self.passes or self._scale)
+        return bool(self.passes or self._gradient_scale)
 
     def weights_in_use(self) -> dict[str, Tensor]:
+        """Return the weights of the layers that have run in this window."""
         names = [name for waiting in self.passes for name in waiting.weights] + self.window.weights
         return {name: self.index.weights[name] for name in names if name in self.index.weights}
 
+    def take_window(self) -> Window:
+        """Return all that has been measured, and start an empty window."""
+        window, self.window = self.window, Window()
+        return window
+
+    # The course of a step.
+
+    def begin_step(self, step: int, detail: Detail) -> None:
+        self._step = step
+        self.open(detail)
+
+    def before_update(self, *, has_closure: bool = False) -> None:
+        """The optimizer is about to step. With a closure, the passes are still to come."""
+        self.reset()
+        self._in_closure = has_closure
+        if not has_closure:
+            self._check_step()
+
+    def end_step(self) -> None:
+        if self._in_closure:
+            self._check_step()
+        self._checks.end_step()
+        self._forget_step()
+        self.reset()
+
+    def keep_without_gradients(self, total: Tensor | None) -> None:
+        """Count every waiting pass, although there will be no backward pass from `total`."""
+        self.reset()
+        self._keep(list(self.passes), total)
+
     def close(self) -> None:
         super().close()
-        self._forget()
+        self._forget_step()
+
+    def _check_step(self) -> None:
+        """Gradients may have been taken without `backward`, or not at all. The latest pass is then
+        kept all the same, since its layers are worth seeing."""
+        waiting = list(self.passes)
+        if self.detail.gradients:
+            with_loss = [each for each in waiting if each.losses]
+            small = [each for each in waiting if each.examples <= ACTING_ROWS and not each.losses]
+            self._checks.at_step(self._step, len(small), len(with_loss))
+        trained = [each for each in waiting if each.trained]
+        if trained:
+            self._keep(trained, None)
+        elif not self._gradient_scale:
+            self._keep(waiting[-1:], None)
+
+    def _forget_step(self) -> None:
+        self.passes.clear()
+        self._graph = CallGraph()
+        self._gradient_scale = 0.0
+        self._in_closure = False
+
+    # What the tracer reports.
 
     def new_pass(self, first: nn.Module) -> TrainingPass:
         return TrainingPass(first, self.index, self.detail, self._guard, self._graph)
 
     def wants_pass(self) -> bool:
-        """A reentrant checkpoint runs without gradients, and is trained on all the same. Of a
-        closure's calls, only the first is on the weights that the step starts from."""
-        if (self.in_closure and self._scale) or is_exported():
+        if self._closure_is_repeating or is_being_exported():
             return False
+        # A reentrant checkpoint runs without gradients, and is trained on all the same.
         return torch.is_grad_enabled() or private_torch.in_autograd_function()
 
+    @property
+    def _closure_is_repeating(self) -> bool:
+        """Only a closure's first call is made on the weights that the step starts from."""
+        return self._in_closure and bool(self._gradient_scale)
+
     def on_unwanted(self, args: tuple) -> None:
-        for x in tensors_in(args)[:1]:
-            self._checks.on_unscored(len(x) if x.ndim > 1 else 1)
+        inputs = tensors_in(args)
+        if inputs:
+            self._checks.on_unscored(len(inputs[0]) if inputs[0].ndim > 1 else 1)
 
     def before_backward(self) -> None:
-        if self.in_closure and self._scale:
+        if self._closure_is_repeating:
             return
         super().before_backward()
-        self._on_gradient()
-        # As GradScaler does after an overflow, or a GAN with the other network's gradients.
-        if self.detail.layers and self._checks.before_backward() and self._scale:
-            self.window, self._scale = Window(), 0.0
+        self._listener.before_backward()
+        if not self.detail.layers:
+            return
+        # GradScaler discards gradients after an overflow, and a GAN those of the other network.
+        were_discarded = self._checks.before_backward()
+        if were_discarded and self._gradient_scale:
+            self.window = Window()
+            self._gradient_scale = 0.0
 
     def after_backward(self, total: Tensor | None) -> None:
         if self.detail.layers:
             self._checks.after_backward()
-            self._on_backward()
+            self._listener.after_backward()
         self._keep([waiting for waiting in self.passes if waiting.trained], total)
 
-    def check_step(self) -> None:
-        """Right before the update. Gradients may have been taken without `backward`, or not at
-        all, and the layers are worth seeing then too."""
-        waiting = list(self.passes)
-        if self.detail.gradients:
-            unused = sum(bool(own.losses) for own in waiting)
-            small = sum(own.examples <= ACTING_ROWS and not own.losses for own in waiting)
-            self._checks.at_step(self.step, small, unused)
-        trained = [own for own in waiting if own.trained]
-        self._keep(trained or ([] if self._scale else waiting[-1:]), None)
+    # From passes to a batch.
 
-    def end_step(self) -> None:
-        self._checks.end_step()
-        self._forget()
-        self.reset()
-
-    def take(self) -> Window:
-        window, self.window = self.window, Window()
-        return window
-
-    def rerun(self) -> Window | None:
-        """A window of the latest batches on the weights as they stand, with dropout off. Older
-        batches on which the network has since got much worse belong to a task that is over."""
-        batches = [batch for batch in reversed(self.recent) if batch.graph.calls]
-        if not batches or self.index.needs_other_ranks():
-            return None
-        window, doubtful = Window(), list[tuple[Batch, Window]]()
-        try:
-            with self._replaying():
-                for batch in batches:
-                    first = not window.batches
-                    played = self._play(batch, Detail(first, first, skipped=window.full))
-                    doubtful.append((batch, played))
-                    if not self._is_stale(batch, played, window):
-                        for _, own in doubtful:
-                            window.merge(own)
-                        doubtful = []
-                    if len(doubtful) > 1 or window.is_enough_for_last:
-                        break
-                window.task.add(self._first_batch_now())
-        except Exception:  # the model has been moved or changed since it saw these batches
-            return None
-        while doubtful and self.recent[0].step <= doubtful[0][0].step and len(self.recent) > 1:
-            self.recent.popleft()
-        return window
-
-    def unscored(
-        self, calls: Iterable[Callable[[], object]]
-    ) -> Generator[dict[Site, LayerStats], None, None]:
-        """The layers in each of some calls of the model, with the weights as they stand."""
-        tracer = Tracer[ForwardPass](self.index)
-        with suppress(Exception), self._replaying(), torch.no_grad(), closing(tracer):
-            tracer.open(Detail())
-            for call in calls:
-                call()
-                yield tracer.passes.pop().layers
-
-    def _forget(self) -> None:
-        self.passes.clear()
-        self._graph, self._scale = CallGraph(), 0.0
-
-    def _keep(self, trained: list[TrainingPass], total: Tensor | None) -> None:
-        if not trained:
+    def _keep(self, passes: list[TrainingPass], total: Tensor | None) -> None:
+        """Make one batch of the passes behind `total`, the tensor that was backpropagated."""
+        if not passes:
             return
         graph = self._graph.leading_to(total)
-        loss, scale = self._collect(trained, total, graph, self.window)
-        examples = sum(done.examples for done in trained)
-        self._on_batch(batch := Batch(self.step, graph, loss, examples), self._graph)
-        if self.detail is not UNMEASURED:
+        if total is not None and total.numel() != 1:
+            total = None
+        loss, scale = self._merge_into_window(passes, total, graph)
+        batch = Batch(self._step, graph, loss, sum(each.examples for each in passes))
+        self._listener.on_batch(batch, self._graph)
+        if self.detail is not FOR_TRIALS_ONLY:
             self.recent.keep(batch)
-        self._first = self._first or batch
-        self._scale += scale
+        self.first_batch = self.first_batch or batch
+        self._gradient_scale += scale
         if not self.passes:
             self._graph = CallGraph()
         if self.detail.layers:
             self.loss = loss or self.loss
-            self._checks.on_batch(trained, loss, graph)
+            self._checks.on_batch(passes, loss, graph)
         if self.detail.gradients:
-            self._modes = {module: module.training for module in self.index.paths}
-            gradients = {name: weight.grad for name, weight in self.index.weights.items()}
-            self._measure_weights(self.window, gradients, self._scale)
+            self._measure_weights()
 
-    def _collect(
-        self, passes: list[TrainingPass], total: Tensor | None, graph: CallGraph, window: Window
+    def _merge_into_window(
+        self, passes: list[TrainingPass], total: Tensor | None, graph: CallGraph
     ) -> tuple[LossRecord | None, float]:
-        """Move passes into a window. Returns their loss, and the scale of their gradients."""
+        """Returns the batch's loss, and how many times its gradient was backpropagated."""
         self.finish_pass()
-        for done in passes:
-            self.passes.remove(done)
-            done.measure_output()
-        own_losses = [self._main_term(done, total) for done in passes]
-        shared = next(filter(None, own_losses), None)
-        if shared is None and total is not None and total.numel() == 1:
-            shared = passes[-1].written_loss(total, graph, alone=len(passes) == 1)
-        for done, own in zip(passes, own_losses, strict=True) if self.detail.layers else ():
-            window.add_pass(done, own or shared)
-        scale = sum(loss.scale for loss in filter(None, own_losses)) or (shared and shared.scale)
-        if shared and scale and total is not None and total.numel() == 1 and self.detail.layers:
-            share = abs(scale * shared.value / (float(total.detach()) or math.nan))
-            window.task.add({"loss_share": min(share, 1)} if math.isfinite(share) else {})
-        return shared, scale or math.nan
+        for finished in passes:
+            self.passes.remove(finished)
+            finished.measure_output()
+        main_terms = [self._main_term(finished, total) for finished in passes]
+        known_terms = [term for term in main_terms if term]
+        loss = known_terms[0] if known_terms else None
+        if loss is None and total is not None:
+            loss = passes[-1].written_loss(total, graph, alone=len(passes) == 1)
+        scale = sum(term.scale for term in known_terms) or (loss.scale if loss else 0.0)
+        if self.detail.layers:
+            for finished, term in zip(passes, main_terms, strict=True):
+                self.window.add_pass(finished, term or loss)
+            if loss and scale and total is not None:
+                self._note_share_of_total(scale * loss.value, float(total.detach()))
+        return loss, scale or math.nan
 
-    def _main_term(self, done: TrainingPass, total: Tensor | None) -> LossRecord | None:
-        """Of the losses that were added up, the one that counted most when they were first seen."""
-        terms = [loss for loss in done.losses if loss.scale] or done.losses * (not done.trained)
-        if self.loss and (same := [loss for loss in terms if loss.key == self.loss.key]):
-            terms = same
-        elif total is not None and total.numel() == 1 and done.trained:
+    def _note_share_of_total(self, term: float, total: float) -> None:
+        if total and math.isfinite(term / total):
+            self.window.task.add({"loss_share": min(abs(term / total), 1)})
+
+    def _main_term(self, finished: TrainingPass, total: Tensor | None) -> LossRecord | None:
+        """Of the losses that were added up, choose the one to record. It is the one that counted
+        most when they were first seen, so that the recorded loss does not change its meaning."""
+        terms = [term for term in finished.losses if term.scale]
+        if not finished.trained:
+            terms = terms or finished.losses
+        as_before = [term for term in terms if self.loss and term.key == self.loss.key]
+        if as_before:
+            terms = as_before
+        elif total is not None and finished.trained:
             if self.loss and self.loss.spec.name == "custom":
                 return None
-            weight, size = abs(self._graph.factor(total)), abs(float(total.detach()))
-            terms = [
-                loss
-                for loss in terms
-                if abs(loss.scale) >= MINOR * weight
-                or not abs(loss.scale * loss.value) < MINOR * size
-            ]
-        if len({loss.key for loss in terms}) == 1:  # as in mixup, where the lighter one is larger
-            return max(terms, key=lambda loss: (abs(loss.scale), loss.value))
-        return max(terms, key=lambda loss: abs(loss.scale * loss.value), default=None)
+            terms = [term for term in terms if not self._is_minor(term, total)]
+        if len({term.key for term in terms}) == 1:
+            # In mixup, the term with the lighter weight has the larger value.
+            return max(terms, key=lambda term: (abs(term.scale), term.value))
+        return max(terms, key=_contribution, default=None)
 
-    def _measure_weights(
-        self, window: Window, gradients: dict[str, Tensor | None], scale: float
-    ) -> None:
-        """Before any clipping, and before the step."""
-        window.measure_weights("grad_norm", gradients, scale)
-        window.measure_weights("weight_norm", self.index.weights)
+    def _is_minor(self, term: LossRecord, total: Tensor) -> bool:
+        has_weight = abs(term.scale) >= MINOR_TERM * abs(self._graph.factor(total))
+        is_small = _contribution(term) < MINOR_TERM * abs(float(total.detach()))
+        return is_small and not has_weight
 
-    @contextmanager
-    def _replaying(self) -> Iterator[None]:
-        with state_restored(self.index.model), torch.inference_mode(False), torch.enable_grad():
-            for module, training in self._modes.items():
-                module.training = training and not isinstance(module, DROPOUTS)
-            try:
-                yield
-            finally:
-                self.close()
-
-    def _play(self, batch: Batch, detail: Detail) -> Window:
-        self._forget()
-        self.open(detail)
-        total, window = batch.graph.play(), Window()
-        self.reset()
-        self.finish_pass()
-        for waiting in self.passes:
-            waiting.measure_output()
-        found: dict[str, Tensor | None] = {}
-        if detail.gradients and total is not None:
-            weights = {name: w for name, w in self.index.weights.items() if w.requires_grad}
-            with suppress(RuntimeError):  # a reentrant checkpoint refuses
-                grads = torch.autograd.grad(total.sum(), [*weights.values()], allow_unused=True)
-                found = dict(zip(weights, grads, strict=True))
-        loss, scale = self._collect(list(self.passes), total, batch.graph, window)
-        if loss is None and batch.loss:  # it cannot be worked out again
-            window.task.add({"loss": batch.loss.value}, window.examples)
-        elif loss and batch.loss and loss.key != batch.loss.key:
-            batch.loss = replace(loss, value=batch.loss.value)  # recognised now that it is traced
-        if detail.gradients:
-            self._measure_weights(window, found, scale)
-        return window
-
-    def _first_batch_now(self) -> dict[str, float]:
-        """The same rows before and after, so that noise between batches plays no part."""
-        first = self._first
-        if not (first and first.loss and first.loss.value > 0 and first.graph.calls):
-            return {}
-        now = self._play(first, Detail()).task.values.get("loss", math.nan)
-        return {"loss_change": now / first.loss.value}
-
-    def got_worse(self, played: Window) -> bool:
-        """Whether a rerun's loss is clearly above that of the latest batches in their own steps."""
-        latest = [batch.loss.value for batch in self.recent if batch.loss][-LAST_BATCHES:]
-        return bool(latest) and self._is_above(played, max(latest))
-
-    def _is_stale(self, batch: Batch, played: Window, newer: Window) -> bool:
-        if not (batch.loss and newer.batches):
-            return False
-        # Once enough batches show what is usual, being any worse than in its own step will do.
-        then = batch.loss.value / (WORSE if newer.batches >= LAST_BATCHES else 1)
-        return self._is_above(played, max(newer.task.values.get("loss", 0), then))
-
-    def _is_above(self, played: Window, usual: float) -> bool:
-        start = abs(self._first.loss.value) if self._first and self._first.loss else math.inf
-        return played.task.values.get("loss", math.nan) > WORSE * max(usual, 0) + 0.02 * start
+    def _measure_weights(self) -> None:
+        """This runs right after `backward`, so before any clipping and before the update."""
+        self.training_modes = {path: module.training for module, path in self.index.paths.items()}
+        gradients = {name: weight.grad for name, weight in self.index.weights.items()}
+        self.window.measure_weights("grad_norm", gradients, self._gradient_scale)
+        self.window.measure_weights("weight_norm", self.index.weights)
 
 
-def is_exported() -> bool:
+def _contribution(term: LossRecord) -> float:
+    return abs(term.scale * term.value)
+
+
+def is_being_exported() -> bool:
     """Whether the model is being called only to be turned into a graph."""
     return torch.jit.is_tracing() or torch.compiler.is_exporting()

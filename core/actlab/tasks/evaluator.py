@@ -1,7 +1,7 @@
-"""Takes a task's frames on fixed batches, between steps, and leaves no mark on its training."""
+"""Takes a task's frames between steps, on fixed batches and on a copy of the model in training."""
 
 import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
@@ -9,172 +9,189 @@ from itertools import islice
 import torch
 
 from actlab.capture import ModuleIndex
-from actlab.capture.hooks import state_restored
 from actlab.capture.passes import Detail
-from actlab.capture.sites import Site
-from actlab.measure.layer import LayerStats
-from actlab.private_torch import calls_reported, untraced
-from actlab.probe import batches, nans
-from actlab.probe.checks import LoopChecks
+from actlab.private_torch.hooks import calls_reported
+from actlab.probe import batches as baselines
+from actlab.probe import nans
 from actlab.probe.firing import Firing
 from actlab.probe.optimizers import highest
+from actlab.probe.probe import Probe
 from actlab.probe.recorder import Recorder
-from actlab.probe.sampler import DROPOUTS, Sampler
 from actlab.probe.updates import UpdateMeter
 from actlab.probe.window import RANK_EVERY, WINDOW_ROWS, WINDOW_STEPS, Window
 from actlab.recording import Recording
-from actlab.tasks import batches as data
+from actlab.tasks import batches
 from actlab.tasks.batches import Batch
 from actlab.tasks.scoring import validate
 from actlab.tasks.source import Parts
 from actlab.tasks.task import Task
 
-REFUSALS = ("between 0 and 1", "to satisfy the constraint")
+# Binary cross-entropy and torch.distributions raise errors with these words when given a NaN.
+NAN_REFUSALS = ("between 0 and 1", "to satisfy the constraint")
 
 
 class Evaluator:
-    """Each probe is a training step without its update, which a `Sampler` follows as it would a
-    user's. A `bare` one leaves out ranks."""
+    """Appends frames of one task's training to a recording.
+
+    A frame is made of training steps without their updates, which the probe follows as `watch`
+    follows a user's. With `bare`, only the verdict is wanted, and ranks are left out.
+    """
 
     def __init__(self, task: Task, parts: Parts, recording: Recording, *, bare: bool) -> None:
-        self._task, self._parts, self._bare = task, parts, bare
+        self.updates = UpdateMeter(parts.model)
+        self._task = task
+        self._parts = parts  # that are being trained
+        self._copy = parts  # of those, inside `_on_copy`
+        self._measures_rank = not bare
         self._index = ModuleIndex(parts.model, exact=False)
-        self._checks = LoopChecks(self._index, parts.optimizer)
-        self._sampler = Sampler(self._index, lambda own: partial(untraced, own), self._checks)
-        self._recorder, self.updates = Recorder(recording, self._index), UpdateMeter()
-        self._probes = task.source.probes(task.batch_size)
+        self._probe = Probe(self._index)
+        self._fixed_batches = task.source.probes(task.batch_size)
+        self._step = 0
         self._baselines: dict[str, float] = {}
-        self._classes: int | None = None  # as the held-out score found them
-        self._first_loss = math.nan  # of the first probe
-        self._recorder.update(
-            watched=True, steps=task.steps, optimizer=type(parts.optimizer).__name__.lower()
-        )
+        self._classes: int | None = None  # as many as the validation data was found to have
+        self._first_loss = math.nan  # of the first fixed batch, at step 0
+        self._recorder = Recorder(recording, self._index)
+        optimizer_name = type(parts.optimizer).__name__.lower()
+        self._recorder.update(watched=True, steps=task.steps, optimizer=optimizer_name)
         self._recorder.note(*self._index.scripted())
 
     def before_update(self) -> None:
-        """Of the last step before a frame."""
-        self.updates.start({n: w for n, w in self._index.weights.items() if w.ndim > 1})
+        """Call this before the last update ahead of a frame, so that its size is measured."""
+        matrices = {name: weight for name, weight in self._index.weights.items() if weight.ndim > 1}
+        self.updates.start(matrices)
 
     def frame(self, step: int, *, last: bool, suspect: Batch | None = None) -> None:
-        """Appends it to the recording. `suspect` is a batch whose numbers were not finite."""
-        frames, sampler = self._recorder.recording.frames, self._sampler
-        sampler.step, probes = step, self._probes if suspect is None else [suspect]
-        rank = not self._bare and (last or len(frames) % RANK_EVERY == 0)
-        with self._measuring(dropout=not (last and frames)):
-            window = self._window(probes, Detail(True, rank), last=last)
-            if suspect is not None or window.diverged:
-                self._trace_nan(probes[0], step)
-            if not (self._baselines or window.diverged):
-                self._baselines = self._describe()
-            firing = Firing()
-            if last and not window.diverged:
-                firing.count(window, self._unscored(step))
-            firing.judge(window, last=last)
-        if self._task.source.held_out and not window.diverged:
-            with state_restored(self._parts.model):  # and not with the probes' batch statistics
+        """Append a frame. `suspect` is a training batch whose loss or gradients were not finite."""
+        self._step = step
+        with self._on_copy():
+            torch.default_generator.manual_seed(0)  # so that every frame has the same dropout
+            if last and self._recorder.recording.frames:
+                self._probe.switch_off_dropout()
+            window = self._measure(last, suspect)
+            loss = self._probe.sampler.loss
+            if self._task.source.held_out and not window.diverged:
                 self._validate(window, last=last)
-        self._parts.model.zero_grad()
-        window.step, window.by_weight["update_ratio"] = step, self.updates.ratios
+            self._recorder.describe(
+                self._probe.checks, loss, step, self.updates.moved, self._classes
+            )
+        window.step = step
+        window.updates = dict(self.updates.sizes)
         settings = {name: highest(self._parts.optimizer, name) for name in ("lr", "weight_decay")}
         window.task.add(self._baselines | settings)
         self._recorder.held.append(window)
-        self._recorder.describe(self._checks, sampler.loss, step, self.updates.moved, self._classes)
         self._recorder.release()
 
     @contextmanager
-    def _measuring(self, *, dropout: bool) -> Iterator[None]:
-        with state_restored(self._parts.model):
-            torch.default_generator.manual_seed(0)  # the same dropout in every frame
-            for module in () if dropout else self._parts.model.modules():
-                module.training &= not isinstance(module, DROPOUTS)
-            try:
-                yield
-            finally:
-                self._sampler.close()
+    def _on_copy(self) -> Iterator[None]:
+        with self._probe.requested_copy(self._parts) as self._copy:
+            self._probe.checks.on_other_step(self._copy.optimizer, takes_over=True)
+            yield
 
-    def _window(self, probes: Sequence[Batch], detail: Detail, *, last: bool) -> Window:
-        sampler = self._sampler
-        for count, batch in enumerate(self._ready(probes), start=1):
-            self._probe(batch, detail if count == 1 else Detail(skipped=sampler.window.full))
-            if count == 1 and probes is self._probes:
-                self._note_first_loss(sampler.window)
-            window = sampler.window
-            enough = window.rows >= WINDOW_ROWS and count >= WINDOW_STEPS[0]
-            if last:
-                enough = window.is_enough_for_last
-            if enough or window.diverged or (count >= WINDOW_STEPS[-1] and not last):
+    def _measure(self, last: bool, suspect: Batch | None) -> Window:
+        frames = len(self._recorder.recording.frames)
+        rank = self._measures_rank and (last or frames % RANK_EVERY == 0)
+        chosen = self._fixed_batches if suspect is None else [suspect]
+        window = self._fill_window(chosen, Detail(gradients=True, rank=rank), last=last)
+        if suspect is not None or window.diverged:
+            self._trace_nan(chosen[0])
+        if not (self._baselines or window.diverged):
+            task = self._task
+            key = task.normalize, task.loss, task.batch_size, "fits"
+            self._baselines = task.source.once(key, self._fit_baselines)
+        firing = Firing()
+        if last and not window.diverged:
+            self._probe.switch_off_dropout()
+            firing.count(window, self._probe.layers_in(self._more_passes()))
+        firing.judge(window, last=last)
+        return window
+
+    def _fill_window(self, chosen: Sequence[Batch], first_detail: Detail, *, last: bool) -> Window:
+        """Follow batches until the window is full. Only the first gives gradients and ranks."""
+        sampler = self._probe.sampler
+        for count, batch in enumerate(self._on_device(chosen), start=1):
+            self._follow(batch, first_detail if count == 1 else Detail(skipped=sampler.window.full))
+            if count == 1 and chosen is self._fixed_batches:
+                self._note_loss_change(sampler.window)
+            if sampler.window.diverged or _is_full(sampler.window, count, last=last):
                 break
         sampler.close()
-        return sampler.take()
+        return sampler.take_window()
 
-    def _note_first_loss(self, window: Window) -> None:
-        now = window.task.values.get("loss", math.nan)
-        if self._first_loss > 0:
-            window.task.add({"loss_change": now / self._first_loss})
-        elif not self._sampler.step:
-            self._first_loss = now
-
-    def _probe(self, batch: Batch, detail: Detail) -> None:
-        parts, sampler = self._parts, self._sampler
-        parts.model.zero_grad()
-        sampler.open(detail)
+    def _follow(self, batch: Batch, detail: Detail) -> None:
+        run = partial(self._copy.step, self._copy.model, batch)
         try:
-            loss = parts.step(parts.model, batch)
+            self._probe.follow_step(run, self._step, detail, backward=True)
         except (RuntimeError, ValueError) as error:
-            if not is_overflow(error, parts, sampler.step):
+            if not is_overflow(error, self._copy, self._step):
                 raise
-            sampler.reset()
-            sampler.window.task.add({"loss": math.nan})
-        else:
-            if loss.requires_grad:
-                loss.backward()
-            sampler.reset()
-            sampler.check_step()
-        sampler.end_step()
+            self._probe.sampler.window.task.add({"loss": math.nan})
 
-    def _describe(self) -> dict[str, float]:
-        """The data's scale and baselines, worked out once for all the runs that share them."""
+    def _note_loss_change(self, window: Window) -> None:
+        loss = window.task.values.get("loss", math.nan)
+        if self._first_loss > 0:
+            window.task.add({"loss_change": loss / self._first_loss})
+        elif self._step == 0:
+            self._first_loss = loss
 
-        def work_out() -> dict[str, float]:
-            sampler = self._sampler
-            for batch in self._ready(self._probes[len(sampler.recent) :]):
-                self._probe(batch, Detail(layers=False))
-            sampler.close()
-            sampler.take()
-            return batches.describe(sampler.recent, sampler.loss, fit=True)
+    def _fit_baselines(self) -> dict[str, float]:
+        """Work out the data's scale and the baselines, on all the fixed batches."""
+        sampler = self._probe.sampler
+        self._follow_unmeasured(self._fixed_batches[len(sampler.recent) :])
+        return baselines.describe(sampler.recent, sampler.loss, fit=True)
 
-        task = self._task
-        return task.source.once((task.normalize, task.loss, task.batch_size, "fits"), work_out)
+    def _trace_nan(self, batch: Batch) -> None:
+        calls: list[nans.ModelArguments] = []
+        with calls_reported(self._copy.model, lambda args, kwargs: calls.append((args, kwargs))):
+            self._follow_unmeasured([batch])
+        arguments = calls[0] if calls else None
+        observation = nans.trace(
+            self._probe.index, arguments, self._probe.sampler.recent, self._step
+        )
+        if observation:
+            self._probe.checks.add(observation)
+
+    def _follow_unmeasured(self, chosen: Iterable[Batch]) -> None:
+        """Put these batches among the sampler's recent ones, without measuring their layers."""
+        for batch in self._on_device(chosen):
+            self._follow(batch, Detail(layers=False))
+        self._probe.sampler.close()
+        self._probe.sampler.take_window()
+
+    def _more_passes(self) -> Iterator[partial]:
+        """Yield passes on more of the training data, in which a rare unit may yet fire."""
+        stream = batches.stream(self._task.source.data, 0, self._task.batch_size)
+        for batch in self._on_device(islice(stream, self._step)):
+            yield partial(self._copy.step, self._copy.model, batch)
 
     def _validate(self, window: Window, *, last: bool) -> None:
-        held_out = self._task.source.held_out
-        count = len(held_out) if last else -(-WINDOW_ROWS // data.examples(held_out[0]))
-        found = validate(self._parts, self._task.source, self._ready(held_out[:count]))
-        self._classes = int(found.pop("classes", 0)) if "val_score" in found else None
-        window.own |= {"val_score": found.pop("own")} if "own" in found else {}
-        window.task.add(found)
+        """This takes another copy, since the frame's batches have moved batch norm's statistics."""
+        validation_data = self._task.source.held_out
+        if not last:
+            enough = math.ceil(WINDOW_ROWS / batches.examples(validation_data[0]))
+            validation_data = validation_data[:enough]
+        with Probe(self._index).requested_copy(self._parts) as parts:
+            results = validate(parts, self._task.source, self._on_device(validation_data))
+        self._classes = int(results.pop("classes", 0)) if "val_score" in results else None
+        if "own" in results:
+            window.own["val_score"] = results.pop("own")
+        window.task.add(results)
 
-    def _trace_nan(self, batch: Batch, step: int) -> None:
-        calls: list[tuple[tuple, dict]] = []
-        with calls_reported(self._parts.model, lambda *call: calls.append(call)):
-            self._probe(next(self._ready([batch])), Detail(layers=False))
-        self._sampler.close()
-        self._sampler.take()
-        if seen := nans.trace(self._index, next(iter(calls), None), self._sampler.recent, step):
-            self._checks.add(seen)
+    def _on_device(self, chosen: Iterable[Batch]) -> Iterator[Batch]:
+        """Yield copies of batches, since a model may overwrite its input."""
+        for batch in chosen:
+            yield batches.moved(batches.copied(batch), self._task.place)
 
-    def _unscored(self, steps: int) -> Generator[dict[Site, LayerStats], None, None]:
-        """More rows, for the silent units of sparse layers."""
-        more = data.stream(self._task.source.data, 0, self._task.batch_size)
-        parts, ready = self._parts, self._ready(islice(more, steps))
-        yield from self._sampler.unscored(partial(parts.step, parts.model, own) for own in ready)
 
-    def _ready(self, given: Iterable[Batch]) -> Iterator[Batch]:
-        """Copies, since a model may overwrite its input."""
-        return (data.moved(data.copied(batch), self._task.place) for batch in given)
+def _is_full(window: Window, batch_count: int, *, last: bool) -> bool:
+    if last:
+        return window.is_enough_for_last
+    has_enough_rows = window.rows >= WINDOW_ROWS and batch_count >= WINDOW_STEPS[0]
+    return has_enough_rows or batch_count >= WINDOW_STEPS[-1]
 
 
 def is_overflow(error: Exception, parts: Parts, step: int) -> bool:
-    """Whether it was raised for a NaN, as binary cross-entropy and distributions refuse one."""
-    broken = not nans.all_finite(parts.model.parameters())
-    return step > 0 and (broken or any(text in str(error) for text in REFUSALS))
+    """Whether an error in the user's step was raised only because training has diverged."""
+    if step == 0:
+        return False
+    refused_a_nan = any(words in str(error) for words in NAN_REFUSALS)
+    return refused_a_nan or not nans.all_finite(parts.model.parameters())

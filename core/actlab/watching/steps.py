@@ -1,187 +1,157 @@
-"""The updates of a loop: counting them, noticing a spike, and measuring how far they move."""
+"""Finds the optimizer that trains a model, and counts its steps."""
 
-import math
-from collections.abc import Callable
-from contextlib import ExitStack
-from typing import Any
+from operator import attrgetter
+from typing import Protocol
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import disable, is_dynamo_compiling
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim import Optimizer
 
 from actlab.capture.tensors import local, subsample
 from actlab.private_torch import version
-from actlab.probe.optimizers import highest, parameters_of
+from actlab.private_torch.hooks import is_inside_step_of, is_skipped_by_scaler, step_listeners
+from actlab.probe.optimizers import parameters_of
+from actlab.watching.guard import FaultGuard
 
-ENTRIES = 1 << 16  # of a larger layer, evenly spaced units stand for the rest
-SPIKE, JUMP = 10.0, 3.0
-ALERT_STEPS = 32  # every step is read for this long, at the start and after a spike
-EVERY = 8  # steps, otherwise
-ACCELERATOR_EVERY = 16  # reading a number from an accelerator makes the loop wait
+COMPARED_WEIGHTS = 4096  # to notice an update by hand; nearly any update changes one of so many
 
 
-class SpikeDetector:
-    """Brings a frame forward when training blows up. It reads only the output layer's gradient,
-    which grows with the last hidden layer's outputs and the error, and which any NaN reaches."""
+class UpdateListener(Protocol):
+    """Is told of the updates that a `StepCounter` counts."""
 
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
-        self._every = EVERY if weight.device.type == "cpu" else ACCELERATOR_EVERY
-        self._record, self._alert_until = 0.0, ALERT_STEPS
-        self.due = 0  # the next step to read
-        self.jumped = False  # whether the last reading was far above those just before it
-        self._level = math.inf
+    def before_update(self, *, has_closure: bool) -> None: ...
 
-    def spiked(self, step: int) -> bool:
-        """Whether the gradient is not finite, or SPIKE times any before it."""
-        self.due = step + (1 if step < self._alert_until else self._every)
-        if (gradient := self._weight.grad) is None or gradient.is_sparse:
-            return False
-        size = torch.linalg.vector_norm(subsample(local(gradient), ENTRIES)).item()
-        if math.isnan(size):
-            size = math.inf  # no later reading beats it, so it counts once
-        self.jumped = size > JUMP * self._level
-        self._level = size if math.isinf(self._level) else max(size, 0.8 * self._level)
-        if size <= self._record:
-            return False
-        record, self._record = self._record, size
-        if size <= SPIKE * record or (not record and math.isfinite(size)):
-            return False
-        self.due, self._alert_until = step + 1, step + ALERT_STEPS
-        return True
+    def after_update(self) -> None: ...
+
+    def on_other_optimizer(self, optimizer: Optimizer, *, takes_over: bool) -> None:
+        """Another optimizer is about to step. If it `takes_over`, its steps count from now on."""
+
+    def after_fault(self) -> None:
+        """Called in place of the others, once a fault has ended the watching."""
 
 
-class StepHooks:
-    """Counts an optimizer's steps, and calls back only around those that have been asked for.
+class StepCounter:
+    """Counts the updates of a model: the steps of its optimizer, or else updates by hand.
 
-    Without an optimizer, it follows the first that steps any of the model's parameters.
-    `before` is told whether the step has a closure. `other_step` hears of every other optimizer,
-    and whether it takes over: one that holds all of this one's parameters is followed instead.
+    Without an optimizer to start with, it follows the first that steps any of the model's
+    parameters. A later one that holds all of that one's parameters takes over.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        optimizer: torch.optim.Optimizer | None,
-        before: Callable[[bool], None],
-        after: Callable[[], None],
-        other_step: Callable[[torch.optim.Optimizer, bool], None],
+        optimizer: Optimizer | None,
+        listener: UpdateListener,
+        guard: FaultGuard,
     ) -> None:
-        self.optimizer, self._model = optimizer, model
+        self.optimizer = optimizer
         self.count = 0
-        self.wake_at = 0  # `after` is called once this many steps are done
-        self.sampled = True  # whether to call `before`
-        self.sentinel: Tensor | None = None  # `before` is also called if its gradient is not finite
-        self._levels, self._depth = 1, 0  # of `step`: one that calls `super()` runs the hooks again
-        self._probe, self._version = torch.empty(0), 0  # a parameter, and its count of writes
-        self._others = WeakSet[torch.optim.Optimizer]()
-        # A compiled training step must not trace the hooks.
-        self._before, self._after, self._other_step = map(disable, (before, after, other_step))
-        self._uncompiled = disable(lambda hook, *args: hook(*args))
-        self._undo, self._own_hooks = ExitStack(), ExitStack()
-
-    def setting(self, name: str) -> float:
-        return highest(self.optimizer, name) if self.optimizer else math.nan
+        self._model = model
+        self._listener = listener
+        self._guard = guard
+        self._guarded_enter = guard(self._enter_step)
+        self._guarded_leave = guard(self._leave_step)
+        self._other_optimizers = WeakSet[Optimizer]()
+        # A step that raises is never reported as over, so this is only a reason to look closer.
+        self._may_be_in_step = False
+        self._step_has_inner_steps = False
+        self._version_after_step = 0  # of the optimizer's first parameter
+        self._hand_weight_name = ""  # of the weight whose changes show updates by hand
+        self._hand_values = torch.empty(0)
 
     def attach(self) -> None:
-        self._undo.callback(self._own_hooks.close)
-        if self.optimizer:
-            self._follow(self.optimizer)
-        self._undo.enter_context(register_optimizer_step_pre_hook(self._any_hook))
-
-    def step_by_hand(self) -> None:
-        """The weights have been updated without an optimizer."""
-        if self.sampled:
-            self._before(False)
-        self._count()
+        step_listeners.add(self)
 
     def detach(self) -> None:
-        """Not inside a step, during which torch iterates over the hooks."""
-        self._undo.close()
+        step_listeners.remove(self)
 
-    def _follow(self, optimizer: torch.optim.Optimizer) -> None:
-        self._own_hooks.close()
-        self.optimizer, self._probe = optimizer, next(iter(parameters_of(optimizer)), self._probe)
-        self._levels = sum("step" in vars(kind) for kind in type(optimizer).__mro__[:-2]) or 1
-        self._own_hooks.enter_context(optimizer.register_step_pre_hook(self._pre_hook))
-        self._own_hooks.enter_context(optimizer.register_step_post_hook(self._post_hook))
+    @property
+    def weights_were_overwritten(self) -> bool:
+        """Whether the weights have been written to since the latest step, as by a checkpoint."""
+        return self.count > 0 and self._weights_version() != self._version_after_step
 
-    def _any_hook(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if optimizer is not self.optimizer and not self._depth:  # a wrapper steps its inner one
-            self._uncompiled(self._meet, optimizer)
+    def _weights_version(self) -> int:
+        parameters = self.optimizer.param_groups[0]["params"] if self.optimizer else []
+        return version(parameters[0]) if parameters else 0
 
-    def _meet(self, optimizer: torch.optim.Optimizer) -> None:
-        if optimizer not in self._others:
-            held, own = {*map(id, parameters_of(optimizer))}, {*map(id, self._model.parameters())}
-            if self.optimizer:
-                own &= {*map(id, parameters_of(self.optimizer))}  # a head may have been replaced
-                follows = bool(own) and held >= own
-            else:
-                follows = not held.isdisjoint(own)
-            if follows:
-                self._follow(optimizer)
-            else:
-                self._others.add(optimizer)
-        self._other_step(optimizer, optimizer is self.optimizer)
+    # Steps of an optimizer.
 
-    def _pre_hook(self, optimizer: Any, args: tuple, kwargs: dict) -> None:
-        """Most steps end in these two hooks, so they are spared the cost of `disable`."""
-        if is_dynamo_compiling():
-            self._uncompiled(self._pre_hook, optimizer, args, kwargs)
+    def enter_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+        self._guarded_enter(optimizer, args, kwargs)
+
+    def leave_step(self, optimizer: Optimizer) -> None:
+        if self._guard.has_failed:
+            self._listener.after_fault()
+        elif optimizer is self.optimizer:
+            self._guarded_leave(optimizer)
+
+    def _enter_step(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+        # A subclass that calls `super().step()`, or a wrapper's inner optimizer, is reported too.
+        if self._may_be_in_step and is_inside_step_of(self.optimizer):
+            self._step_has_inner_steps = True
             return
-        self._depth = self._depth % self._levels + 1
-        if self._depth == 1 and (self.sampled or not self.finite) and not self._skipped:
-            self._before(any(map(callable, (*args[1:], *kwargs.values()))))
+        if optimizer is not self.optimizer:
+            takes_over = self._takes_over(optimizer)
+            self._listener.on_other_optimizer(optimizer, takes_over=takes_over)
+            if not takes_over:
+                return
+            self.optimizer = optimizer
+        self._may_be_in_step = True
+        self._step_has_inner_steps = False
+        if not is_skipped_by_scaler(optimizer):
+            arguments = [*args[1:], *kwargs.values()]  # the first is the optimizer itself
+            self._listener.before_update(has_closure=any(map(callable, arguments)))
 
-    def _post_hook(self, *_: Any) -> None:
-        if is_dynamo_compiling():
-            self._uncompiled(self._post_hook)
+    def _leave_step(self, optimizer: Optimizer) -> None:
+        if self._step_has_inner_steps and is_inside_step_of(optimizer):
             return
-        self._depth = max(self._depth - 1, 0)
-        if not (self._depth or self._skipped):
-            self._count()
+        self._may_be_in_step = False
+        if not is_skipped_by_scaler(optimizer):
+            self._count_update()
 
-    def _count(self) -> None:
-        self.count += 1
-        self._version = version(self._probe)
-        if self.count >= self.wake_at:
-            self._after()
-
-    @property
-    def overwritten(self) -> bool:
-        """Whether weights have been written to since the latest step, as by `load_state_dict`."""
-        return self.count > 0 and version(self._probe) != self._version
-
-    @property
-    def finite(self) -> bool:
-        gradient = None if self.sentinel is None else self.sentinel.grad
-        return gradient is None or math.isfinite(gradient.sum())
-
-    @property
-    def _skipped(self) -> bool:
-        """A fused optimizer is called even when GradScaler skips the step."""
-        return bool(getattr(self.optimizer, "found_inf", False))
-
-
-class HandUpdates:
-    """Notices updates that are made without an optimizer, from a few weights near the output."""
-
-    def __init__(self) -> None:
-        self._weight: Tensor | None = None
-        self._last = torch.empty(0)
-
-    def choose(self, model: nn.Module) -> None:
-        """After a backward pass."""
-        if self._weight is None:
-            learning = [own for own in model.parameters() if own.grad is not None]
-            self._weight = learning[-1] if learning else None
-            self.moved()
-
-    def moved(self) -> bool:
-        """Since it was last asked."""
-        if self._weight is None:
+    def _takes_over(self, optimizer: Optimizer) -> bool:
+        if optimizer in self._other_optimizers:
             return False
-        before, self._last = self._last, subsample(local(self._weight), 4096).nan_to_num()
-        return before.device == self._last.device and not torch.equal(before, self._last)
+        offered = set(map(id, parameters_of(optimizer)))
+        # The model is asked anew, since a head may have been replaced.
+        needed = set(map(id, self._model.parameters()))
+        if self.optimizer:
+            needed &= set(map(id, parameters_of(self.optimizer)))
+            takes_over = bool(needed) and offered >= needed
+        else:
+            takes_over = not offered.isdisjoint(needed)
+        if not takes_over:
+            self._other_optimizers.add(optimizer)
+        return takes_over
+
+    def _count_update(self) -> None:
+        self.count += 1
+        self._version_after_step = self._weights_version()
+        self._listener.after_update()
+
+    # Updates by hand.
+
+    def expect_update_by_hand(self) -> None:
+        """Call this after a backward pass. It picks a weight near the output to keep an eye on."""
+        if self.optimizer or self._hand_weight_name:
+            return
+        named = self._model.named_parameters()
+        learning = [name for name, weight in named if weight.grad is not None]
+        if learning:
+            self._hand_weight_name = learning[-1]
+            self._hand_values = self._sample_hand_weight()
+
+    def look_for_update_by_hand(self) -> None:
+        """Count an update if that weight has changed. This can only be noticed afterwards."""
+        if self.optimizer or not self._hand_weight_name:
+            return
+        before, self._hand_values = self._hand_values, self._sample_hand_weight()
+        if before.device == self._hand_values.device and not torch.equal(before, self._hand_values):
+            self._listener.before_update(has_closure=False)
+            self._count_update()
+
+    def _sample_hand_weight(self) -> Tensor:
+        """It is looked up by name, since an update by hand may replace the parameter."""
+        weight = attrgetter(self._hand_weight_name)(self._model)
+        return subsample(local(weight), COMPARED_WEIGHTS).nan_to_num()

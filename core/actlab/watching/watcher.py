@@ -1,77 +1,79 @@
-"""Fits capture to the user's loop: opens a window when one is due, and closes it into a frame."""
+"""Follows a loop that we do not own: it opens a window when one is due, and makes a frame of it."""
 
 import math
+import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from enum import Enum, auto
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from actlab.capture import ModuleIndex
-from actlab.capture.passes import Guard
-from actlab.private_torch import calls_reported
-from actlab.probe import batches, nans
+from actlab.isolation.confinement import UnsafePassError
+from actlab.private_torch.hooks import calls_reported
+from actlab.probe import nans
 from actlab.probe.checks import LoopChecks
-from actlab.probe.firing import Firing
 from actlab.probe.optimizers import sentinel_of
-from actlab.probe.recorder import Log, Recorder
-from actlab.probe.sampler import UNMEASURED, Sampler, is_exported
-from actlab.probe.updates import UpdateMeter
+from actlab.probe.replay import Batch, CallGraph
+from actlab.probe.sampler import FOR_TRIALS_ONLY, Sampler, SamplerListener, is_being_exported
 from actlab.probe.window import Window
 from actlab.recording import Recording
+from actlab.watching.frames import FrameMaker
+from actlab.watching.guard import FaultGuard
 from actlab.watching.keeper import Keeper
-from actlab.watching.ranks import Ranks, in_group
-from actlab.watching.schedule import Plan, Schedule
-from actlab.watching.steps import HandUpdates, SpikeDetector, StepHooks
+from actlab.watching.last_frame import Replay
+from actlab.watching.schedule import Plan
+from actlab.watching.spikes import SpikeDetector
+from actlab.watching.steps import StepCounter
 
-FIT_EVERY = 16  # windows, after the eighth
+
+class WatchState(Enum):
+    """What the watcher does during the coming step. Only `Watcher._enter` changes it.
+
+    COUNTING <──> SAMPLING       after each update, as the schedule says
+    either   ───> DIVERGED       when a frame's loss is not finite
+    any      ───> STOPPED        on closing or a fault, or with batches enough after diverging
+    """
+
+    COUNTING = auto()  # Nothing is traced. The step is counted, and checked for NaN and spikes.
+    SAMPLING = auto()  # The sampler follows the step, for a frame or just to keep its batch.
+    DIVERGED = auto()  # The run is over but the loop goes on, so batches are kept for trials.
+    STOPPED = auto()
 
 
-class Watcher:
-    """Appends frames to a recording, and calls `on_frames` with whether training has diverged."""
+class Watcher(SamplerListener):
+    """Appends frames to a recording, and then calls `on_frames` with whether training diverged."""
 
     def __init__(
         self,
         index: ModuleIndex,
-        optimizer: torch.optim.Optimizer | None,
+        optimizer: Optimizer | None,
         recording: Recording,
         every: int | None,
-        guard: Guard,
+        guard: FaultGuard,
         on_frames: Callable[[bool], None],
     ) -> None:
-        self._index, self._on_frames = index, on_frames
-        self._checks = LoopChecks(index, optimizer)
-        self._after = guard(self._after_step)
-        self._steps = StepHooks(
-            index.model,
-            optimizer,
-            guard(self._before_step),
-            self._after_or_stop,
-            self._checks.on_other_step,
-        )
         self.keeper = Keeper(index)
-        self._sampler = Sampler(
-            index, guard, self._checks, self._before_update, self._after_backward, self.keeper.keep
-        )
-        self._recorder, self._log = Recorder(recording, index), Log()
-        self._updates, self._by_hand = UpdateMeter(), HandUpdates()
-        self._firing = Firing()
-        self._look_for_update = guard(self._notice_update)
-        self._keep_only = guard(partial(self._sampler.open, UNMEASURED))
-        self._keep_inputs = guard(self._firing.keep)
-        self._ranks = Ranks() if in_group() else None
-        if self._ranks:
-            self.keeper.give_up("it was trained in several processes")
+        self.training_thread = threading.current_thread()
+        self.reason_for_no_replay = ""
+        self._state = WatchState.COUNTING
+        self._index = index
+        self._guard = guard
+        self._on_frames = on_frames
+        self._checks = LoopChecks(index, optimizer)
+        self._steps = StepCounter(index.model, optimizer, self, guard)
+        self._sampler = Sampler(index, guard, self._checks, self)
+        self.frames = FrameMaker(recording, self._sampler, self._checks, every)
+        self._guarded_on_call = guard(self._on_training_call)
+        self._latest_arguments: nans.ModelArguments | None = None  # of the model, for training
         self._spikes: SpikeDetector | None = None
-        self._schedule = Schedule(recording.setup.steps, every)
-        self._baselines: dict[str, float] = {}
-        self._weights: list[str] = []  # the names of those in the latest window
-        self._call: tuple[tuple, dict] | None = None  # what the model was last given to train on
-        self._undo = ExitStack()
-        self._stopped = self._traced_nan = False
-        self._recorder.update(watched=True)
-        self.note(*index.scripted())
+        self._sentinel: Tensor | None = None  # a parameter whose gradient any NaN reaches
+        self._has_traced_nan = False
+        self._attachments = ExitStack()
+        if not self.frames.is_alone:
+            self.keeper.give_up("it was trained in several processes")
 
     @property
     def step(self) -> int:
@@ -79,222 +81,204 @@ class Watcher:
         return self._steps.count
 
     @property
-    def alone(self) -> bool:
-        """Whether it is known that no other rank watches the same training."""
-        return self._ranks is None
-
-    @property
-    def leads(self) -> bool:
-        """Whether this rank is the one that writes and prints."""
-        return self._ranks is None or self._ranks.leads
-
-    def note(self, *sentences: str) -> None:
-        """Name something that could not be observed."""
-        self._recorder.note(*sentences)
+    def _is_measuring(self) -> bool:
+        return self._state in (WatchState.COUNTING, WatchState.SAMPLING)
 
     def log(self, values: dict[str, float | Tensor]) -> None:
-        self._log.add(values, in_step=self._sampler.in_step)
+        self.frames.log.add(values, in_step=self._sampler.in_step)
+
+    # Starting and stopping.
 
     def start(self) -> None:
-        self._undo.callback(self._steps.detach)
+        self._attachments.callback(self._steps.detach)
         self._steps.attach()
-        self._undo.enter_context(calls_reported(self._index.model, self._on_call))
+        self._attachments.enter_context(calls_reported(self._index.model, self._on_call))
         self._prepare_step()
 
     def stop(self) -> None:
         """Measure nothing more. Unlike `detach`, this is safe inside a step."""
-        self._sampler.close()
-        if not self._stopped:
-            self._stopped, self._call = True, None
-            self._steps.wake_at, self._steps.sampled, self._steps.sentinel = 0, False, None
-            self._sampler.recent.clear()
-            self._firing.inputs.clear()
-            if self._ranks:
-                self._ranks.leave()
+        self._enter(WatchState.STOPPED)
 
     def detach(self) -> None:
         self.stop()
         self.keeper.close()
-        self._undo.close()
+        self._attachments.close()
 
-    def release(self) -> None:
-        """Turn the windows that are held into frames."""
-        if self._recorder.held:
-            checks = self._checks
-            self._recorder.describe(checks, self._sampler.loss, self.step, self._updates.moved)
-            if checks.shared:
-                self.keeper.give_up("several optimizers train it")
-            if checks.objective in ("adversarial", "reinforcement") and self._steps.optimizer:
-                self.keeper.give_up(
-                    f"in {checks.objective} training, its own answers make its data"
-                )
-            if optimizer := self._steps.optimizer:
-                self._recorder.update(optimizer=type(optimizer).__name__.lower())
-            self._on_frames(self._recorder.release())
+    def _enter(self, state: WatchState) -> None:
+        was_measuring = self._is_measuring
+        if self._state is not WatchState.STOPPED:
+            self._state = state
+        if self._state is not WatchState.SAMPLING:
+            self._sampler.close()
+        if was_measuring and not self._is_measuring:
+            self._latest_arguments = None
+            self._sampler.recent.clear()
+            self.frames.stop()
 
     def finish(self, rerun: bool, abrupt: bool) -> None:
         """Take the last frame: on the final weights if possible, or else of the open window."""
-        if not (self._stopped or self._steps.optimizer):
-            self._look_for_update()
-        if self._stopped:
+        self._guard(self._steps.look_for_update_by_hand)()
+        if not self._is_measuring:
             return
-        self._sampler.close()
+        self._enter(WatchState.COUNTING)
         self._index.refresh()
-        self._updates.finish()
-        if not (abrupt and self._ranks):  # the other ranks may never come
-            if window := self._last_window(rerun and not abrupt):
-                if rerun and not abrupt and self.alone:
-                    calls = self._firing.calls(self._index.model)
-                    self._firing.count(window, self._sampler.unscored(calls))
+        self.frames.finish_update()
+        other_ranks_may_never_come = abrupt and not self.frames.is_alone
+        if not other_ranks_may_never_come:
+            window = self._last_window(rerun and not abrupt)
+            if window:
                 self._close_window(window, self.step, last=True)
-            elif self._recorder.held:
-                self._log.give(self._recorder.held[-1])
+            else:
+                self.frames.log_to_latest_window()
         self.release()
 
     def _last_window(self, rerun: bool) -> Window | None:
-        unfinished = self._sampler.take()
-        broken = not nans.all_finite(self._named(self._weights).values())
-        if nans.in_inputs(self._call):  # the loop has seen the NaN, and stopped before a step
+        unfinished = self._sampler.take_window()
+        if nans.in_inputs(self._latest_arguments):  # the loop saw the NaN, and took no step
             self._trace_nan()
-        window = self._sampler.rerun() if rerun and not unfinished.diverged else None
-        if window and self._steps.overwritten and self._sampler.got_worse(window):
-            self.note("Other weights were loaded after the last step; they are not judged.")
-            window = None
-        if window is None and unfinished.batches:
+        if rerun and not unfinished.diverged and (replayed := self._replay()):
+            return replayed
+        if unfinished.batches:
             return unfinished
-        if window is None and broken:
-            window = Window(batches=1)
-            window.task.add({"loss": math.nan})
+        if nans.all_finite(self.frames.measured_weights().values()):
+            return None
+        diverged = Window(batches=1)
+        diverged.task.add({"loss": math.nan})
+        return diverged
+
+    def _replay(self) -> Window | None:
+        replay = Replay(self._sampler)
+        try:
+            window = replay.measure(self.frames.firing if self.frames.is_alone else None)
+        except UnsafePassError as error:
+            self.reason_for_no_replay = str(error)
+            return None
+        if self._steps.weights_were_overwritten and replay.got_worse(window):
+            self.frames.note("Other weights were loaded after the last step; they are not judged.")
+            return None
         return window
 
+    # What happens during a step, in this order.
+
     def _on_call(self, args: tuple, kwargs: dict) -> None:
-        if torch.is_grad_enabled() and not (self._stopped or is_exported()):
-            if self._steps.optimizer is None:
-                self._look_for_update()
-            self._call = args, kwargs
-            if self._firing.sparse:
-                self._keep_inputs(args, kwargs)
+        if self._is_measuring and torch.is_grad_enabled():
+            self._guarded_on_call(args, kwargs)
 
-    def _after_backward(self) -> None:
-        if self._steps.optimizer is None:
-            self._by_hand.choose(self._index.model)
+    def _on_training_call(self, args: tuple, kwargs: dict) -> None:
+        if is_being_exported():
+            return
+        self._steps.look_for_update_by_hand()
+        self._latest_arguments = args, kwargs
+        if self.frames.firing.sparse:
+            self.frames.firing.keep(args, kwargs)
 
-    def _notice_update(self) -> None:
-        if self._by_hand.moved():
-            self._steps.step_by_hand()
+    def before_backward(self) -> None:
+        self.frames.measure_update_after(self.step)
 
-    def _before_update(self) -> None:
-        """At a step's first gradient. By then every optimizer has made the previous update."""
-        if self._updates.step != self.step:
-            self._updates.finish()
-            self._updates.step = self.step
-            if self._schedule.precedes_frame(self.step):
-                self._updates.start(self._named(self._weights) or self._sampler.weights_in_use())
+    def after_backward(self) -> None:
+        self._steps.expect_update_by_hand()
 
-    def _before_step(self, closure: bool) -> None:
-        sampler = self._sampler
-        sampler.reset()
-        if sampler.is_open:
-            sampler.in_closure = closure
-            self._before_update()
-            if not closure:
-                sampler.check_step()
-        if not self.step:
-            self._steps.sentinel = sentinel_of(self._steps.optimizer)
-        if self._steps.optimizer:
-            self.keeper.note_optimizer(self._steps.optimizer, self._steps.setting("lr"))
-        if not self._steps.finite:
+    def on_batch(self, batch: Batch, step_graph: CallGraph) -> None:
+        self.keeper.keep(batch, step_graph)
+
+    def on_other_optimizer(self, optimizer: Optimizer, *, takes_over: bool) -> None:
+        if takes_over or self._sampler.follows_this_thread:  # other threads train other models
+            self._checks.on_other_step(optimizer, takes_over)
+
+    def before_update(self, *, has_closure: bool) -> None:
+        if self._state is WatchState.SAMPLING:
+            self.frames.measure_update_after(self.step)
+            self._sampler.before_update(has_closure=has_closure)
+        if not self._is_measuring or self._has_traced_nan:
+            return
+        if self.step == 0:
+            self._sentinel = sentinel_of(self._steps.optimizer)
+        gradient = None if self._sentinel is None else self._sentinel.grad
+        if gradient is not None and not math.isfinite(gradient.sum()):
             self._trace_nan()
 
-    def _trace_nan(self) -> None:
-        if not self._traced_nan:
-            self._traced_nan, self._steps.sentinel = True, None
-            if seen := nans.trace(self._index, self._call, self._sampler.recent, self.step):
-                self._checks.add(seen)
-            if self._spikes:
-                self._steps.wake_at = self._spikes.due = self.step + 1
-
-    def _after_or_stop(self) -> None:
-        if self._stopped:
-            self._sampler.close()  # the function mode cannot be removed from inside a fault in it
-        else:
-            self._after()
-        if self._stopped and self.keeper.wants_every_step:  # it has diverged, and the loop goes on
-            self._sampler.step = self.step
-            self._keep_only()
-
-    def _after_step(self) -> None:
-        sampler, spikes, step, plan = self._sampler, self._spikes, self.step, self._schedule.plan
-        spiked = False
-        if spikes and step >= spikes.due:
-            spiked = spikes.spiked(step)
-            if spikes.jumped:
-                self._schedule.note_change(step)
-        self._log.end_step()
-        if self._recorder.held and self._recorder.is_settled(step):
-            self.release()
-        if sampler.is_open:
-            if sampler.in_closure:
-                sampler.in_closure = False
-                sampler.check_step()
-            sampler.end_step()
-            if step > plan.due:
-                self._close_window(sampler.take(), step - 1)
-        if spiked and self._schedule.plan.due > step:
-            self._schedule.plan = Plan(step, step)
-            if self._updates.step != step - 1:
-                self._updates.clear()
-        if not self._stopped:
+    def after_update(self) -> None:
+        self.training_thread = threading.current_thread()
+        if self._state is WatchState.SAMPLING and self._steps.optimizer:
+            self.keeper.note_optimizer(self._steps.optimizer)
+        if self._is_measuring:
+            self._end_measured_step()
+        if self._is_measuring:  # still, since the frames of that step did not diverge
             self._prepare_step()
+        elif self._state is WatchState.DIVERGED and self.keeper.wants_every_step:
+            self._sampler.close()
+            self._sampler.begin_step(self.step, FOR_TRIALS_ONLY)
+        else:
+            self.stop()
+
+    def after_fault(self) -> None:
+        self._sampler.close()  # a function mode cannot be removed during the fault, from inside it
+
+    def _end_measured_step(self) -> None:
+        step, schedule = self.step, self.frames.schedule
+        has_spiked = False
+        if self._spikes and step >= self._spikes.next_step:
+            has_spiked = self._spikes.has_spiked(step)
+            if self._spikes.has_jumped:
+                schedule.note_change(step)
+        self.frames.log.end_step()
+        if self.frames.can_release(step):
+            self.release()
+        if self._state is WatchState.SAMPLING:
+            self._sampler.end_step()
+            if step > schedule.plan.due:
+                self._close_window(self._sampler.take_window(), step - 1)
+        if has_spiked:
+            self.frames.bring_forward(Plan(step, step))
 
     def _prepare_step(self) -> None:
-        sampler, steps = self._sampler, self._steps
-        # Compiled code runs eagerly in a step that is followed.
-        wanted = UNMEASURED if self.keeper.wants_every_step and not sampler.compiled else None
-        if detail := self._schedule.detail(self.step) or wanted:
-            continues = sampler.is_open and sampler.detail.layers
-            if self.step == 1 or (detail.layers and not continues):  # it may have grown meanwhile
-                self._index.refresh()
-            sampler.step = self.step
-            sampler.open(detail)
-        elif sampler.is_open:
-            sampler.close()
-        steps.sampled = sampler.is_open
-        steps.wake_at = 0 if detail or self._recorder.held else self._schedule.next_sampled
-        if self._spikes:
-            steps.wake_at = min(steps.wake_at, self._spikes.due)
+        sampler = self._sampler
+        detail = self.frames.schedule.detail(self.step)
+        # Compiled code runs eagerly in a step that is followed, so it is followed only for frames.
+        if detail is None and self.keeper.wants_every_step and not sampler.compiled:
+            detail = FOR_TRIALS_ONLY
+        if detail is None:
+            if self._state is not WatchState.COUNTING:
+                self._enter(WatchState.COUNTING)
+            return
+        is_in_window = self._state is WatchState.SAMPLING and sampler.detail.layers
+        if self.step == 1 or (detail.layers and not is_in_window):
+            self._index.refresh()  # the model may have grown meanwhile
+        self._enter(WatchState.SAMPLING)
+        sampler.begin_step(self.step, detail)
+
+    # Frames.
 
     def _close_window(self, window: Window, step: int, *, last: bool = False) -> None:
-        window.step = step
-        window.by_weight["update_ratio"] = self._updates.ratios
-        plan = self._schedule.next_plan(step, window.rows)
-        count, sampler = self._schedule.windows, self._sampler
-        fit = last or count == 8 or count % FIT_EVERY == 0
-        if sampler.recent and (fit or count & (count - 1) == 0):  # ever more rarely
-            self._baselines = batches.describe(sampler.recent, sampler.loss, fit=fit)
-        settings = {name: self._steps.setting(name) for name in ("lr", "weight_decay")}
-        window.task.add(self._baselines | settings)
         if window.diverged:
             self._trace_nan()
-        if window.batches:
-            self._weights = window.weights
-            trained = [w for w in self._named(self._weights).values() if w.requires_grad]
-            if trained and not self._spikes:
-                self._spikes = SpikeDetector(trained[-1])
-        else:
-            window.unobserved["No training pass through the model was seen before a step."] = None
-        if self._ranks and count == 1:
-            if sampler.distributed:
-                self._ranks.gather()
-            else:
-                self._ranks = None  # each process trains a model of its own
-        if self._ranks:
-            window, plan = self._ranks.share(window, plan)
-        self._schedule.plan = plan
-        self._firing.judge(window, last=last)
-        self._log.give(window, everything=last)
-        self._recorder.held.append(window)
+        self.frames.add(window, step, self._steps.optimizer, last=last)
+        if self._spikes is None:
+            weights = self.frames.measured_weights()
+            trained = [name for name, weight in weights.items() if weight.requires_grad]
+            self._spikes = SpikeDetector(self._index, trained[-1]) if trained else None
 
-    def _named(self, names: list[str]) -> dict[str, Tensor]:
-        weights = self._index.weights
-        return {name: weights[name] for name in names if name in weights}
+    def release(self) -> None:
+        """Record the frames that are waiting, and report them."""
+        if not self.frames.are_waiting:
+            return
+        has_diverged = self.frames.release(self.step, self._steps.optimizer)
+        objective = self._checks.objective
+        if self._checks.shared:
+            self.keeper.give_up("several optimizers train it")
+        if objective in ("adversarial", "reinforcement") and self._steps.optimizer:
+            self.keeper.give_up(f"in {objective} training, its own answers make its data")
+        if has_diverged:
+            self._enter(WatchState.DIVERGED)
+        self._on_frames(has_diverged)
+
+    def _trace_nan(self) -> None:
+        """Only the first NaN is traced. All later ones follow from it."""
+        if self._has_traced_nan:
+            return
+        self._has_traced_nan = True
+        source = nans.trace(self._index, self._latest_arguments, self._sampler.recent, self.step)
+        if source:
+            self._checks.add(source)
+        if self._spikes:
+            self._spikes.read_at(self.step + 1)

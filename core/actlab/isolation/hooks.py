@@ -1,0 +1,108 @@
+"""Tells the hooks that are part of a model from those that only observe it.
+
+A private copy has to compute what the model computes, so it needs the hook behind `weight_norm`,
+or one that standardises the inputs. It must not have the hook that logs to TensorBoard.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from actlab.isolation import code
+
+PLAIN_VALUES = (
+    Tensor,
+    np.ndarray,
+    nn.Module,
+    int,
+    float,
+    str,
+    slice,
+    type(None),
+    torch.dtype,
+    torch.device,
+)
+ARITHMETIC_PACKAGES = ("torch", "numpy", "math")
+
+
+class HookFilter:
+    """Says which hooks a copy of one model keeps."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._packages = {_package_of(type(module)) for module in model.modules()} | {"torch"}
+        self._attribute_ids: set[int] = set()
+        for module in model.modules():
+            for value in list(vars(module).values()):
+                self._attribute_ids.add(id(value))
+                if type(value) in (list, tuple):
+                    self._attribute_ids.update(map(id, value))
+
+    def keeps(self, hook: Callable) -> bool:
+        """Keep a hook that came with the model's library, that replaces a value, or that can
+        reach nothing but the model. Any other is there to look, and is left out."""
+        function, bound_values = _unwrapped(hook)
+        if not isinstance(function, FunctionType):
+            return False
+        if code.is_library_code(function.__code__) and _package_of(function) in self._packages:
+            return True
+        # A lambda returns something even if it only logs, so for one that proves nothing.
+        if function.__name__ != "<lambda>" and code.returns_a_value(function.__code__):
+            return True
+        return all(self._stays_inside(value, set()) for value in [function, *bound_values])
+
+    def _stays_inside(self, value: Any, visited: set[int]) -> bool:
+        """Whether using this value can change nothing but the model and its tensors."""
+        if id(value) in visited or id(value) in self._attribute_ids:
+            return True
+        visited.add(id(value))
+        if isinstance(value, PLAIN_VALUES):
+            return True
+        if isinstance(value, ModuleType | type) or _package_of(value) in ARITHMETIC_PACKAGES:
+            return _package_of(value) in ARITHMETIC_PACKAGES
+        if isinstance(value, tuple):
+            return all(self._stays_inside(part, visited) for part in value)
+        if not isinstance(value, FunctionType) or _writes_output_or_variables(value):
+            return False
+        return all(self._stays_inside(part, visited) for part in _values_used_by(value))
+
+
+def _unwrapped(hook: Any) -> tuple[Any, list[Any]]:
+    """Return the function behind a hook, and the values that are bound to it."""
+    if isinstance(hook, partial):
+        function, bound_values = _unwrapped(hook.func)
+        return function, [*bound_values, *hook.args, *hook.keywords.values()]
+    if isinstance(hook, MethodType):
+        return hook.__func__, [hook.__self__]
+    if isinstance(hook, FunctionType):
+        return hook, []
+    return type(hook).__call__, [hook]
+
+
+def _package_of(value: Any) -> str:
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    return str(name).partition(".")[0]
+
+
+def _writes_output_or_variables(function: FunctionType) -> bool:
+    parts = list(code.with_nested_code(function.__code__))
+    if any(code.OUTPUT_FUNCTIONS.intersection(part.co_names) for part in parts):
+        return True
+    # A changed container or module is judged as a value. Here, only counters are looked for.
+    variables = function.__globals__ | code.closure_of(function)
+    changed = code.changed_outer_names(function.__code__)
+    return any(isinstance(variables.get(name), int | float | str | None) for name in changed)
+
+
+def _values_used_by(function: FunctionType) -> list[Any]:
+    names = code.global_names(function.__code__) & function.__globals__.keys()
+    return [
+        *(function.__globals__[name] for name in names),
+        *code.closure_of(function).values(),
+        *(function.__defaults__ or ()),
+        *(function.__kwdefaults__ or {}).values(),
+    ]

@@ -1,0 +1,108 @@
+"""Copies the tensors of a model, so that tensors which share memory still do in the copy."""
+
+import copy
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from actlab import private_torch
+from actlab.machine import memory_left
+
+BORROWED_FROM_BYTES = 1 << 20  # a smaller tensor costs next to nothing, so it is always copied
+MEMORY_SHARE = 0.25  # of the free memory, for a copy: its gradients and activations need room too
+
+
+class TensorCopier:
+    """Makes copies of some tensors, on `device` or else each on its own device.
+
+    With `borrow`, large copies share the originals' memory until one of the two is written to.
+    Call `give_back` before the originals are trained again, or that write would double the memory.
+    """
+
+    def __init__(
+        self, tensors: Iterable[Tensor], device: torch.device | None, *, borrow: bool
+    ) -> None:
+        self._device = device
+        self._borrow = borrow
+        self._users = Counter(tensor.untyped_storage() for tensor in tensors if _is_plain(tensor))
+        self._shared: dict[torch.UntypedStorage, Tensor] = {}  # copies, as vectors of bytes
+        self._borrowed: list[Tensor] = []
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """Copy one of the tensors. One that a pass has left on a module is cut from its graph."""
+        if not _is_plain(tensor):
+            return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach())
+        if self._users[tensor.untyped_storage()] > 1:
+            values = self._view_of_shared_copy(tensor)
+        else:
+            values = self._copy_values(tensor.detach())
+        if isinstance(tensor, nn.Parameter):
+            values = nn.Parameter(values, tensor.requires_grad)
+        else:
+            values.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+        vars(values).update(vars(tensor))
+        if self._borrow and values.nbytes >= BORROWED_FROM_BYTES:
+            self._borrowed.append(values)
+        return values
+
+    def give_back(self) -> None:
+        """Empty the copies that may still share memory with their originals."""
+        for tensor in self._borrowed:
+            tensor.data = tensor.new_empty(0)
+        self._borrowed.clear()
+        self._shared.clear()
+
+    def _view_of_shared_copy(self, tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if storage not in self._shared:
+            as_bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            self._shared[storage] = self._copy_values(as_bytes)
+        shared = self._shared[storage]
+        view = shared.new_empty(0, dtype=tensor.dtype)
+        offset = tensor.storage_offset()
+        return view.set_(shared.untyped_storage(), offset, tensor.shape, tensor.stride())
+
+    def _copy_values(self, values: Tensor) -> Tensor:
+        if self._borrow and values.nbytes >= BORROWED_FROM_BYTES:
+            storage = values.untyped_storage()
+            # PyTorch cannot share memory that NumPy, a file or another process can also reach.
+            if storage.resizable() and not (values.is_cpu and storage.is_shared()):
+                return private_torch.copy_on_write(values)
+            if values.is_cpu and not has_room_for([values]):
+                return _copy_to_disk(values)
+        return values.to(self._device, copy=True)
+
+
+def has_room_for(tensors: Iterable[Tensor]) -> bool:
+    """Whether each device has ample room for a copy of these tensors."""
+    needed: dict[torch.device, int] = defaultdict(int)
+    for tensor in tensors:
+        if not nn.parameter.is_lazy(tensor):
+            needed[tensor.device] += tensor.numel() * tensor.element_size()
+    return all(size <= MEMORY_SHARE * _free_memory(device) for device, size in needed.items())
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type != "cuda":  # Apple's GPUs use the computer's own memory
+        return memory_left()
+    free, _ = torch.cuda.mem_get_info(device)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return free + cached
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is nothing more than a strided view of some memory."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    return not (tensor.is_quantized or tensor.is_nested or tensor.is_conj())
+
+
+def _copy_to_disk(values: Tensor) -> Tensor:
+    """Copy into a temporary file that is mapped into memory, which the system can page out."""
+    with tempfile.TemporaryFile() as file:
+        mapped = np.memmap(file, np.uint8, "w+", shape=values.nbytes)
+    return torch.from_numpy(mapped).view(values.dtype).view(values.shape).copy_(values)

@@ -1,0 +1,190 @@
+"""A private copy computes what the model computes, and shares nothing that a pass can change."""
+
+import gc
+import subprocess
+import sys
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils import prune
+
+import actlab
+from actlab.isolation import tensors
+from actlab.isolation.copies import Blueprint, model_copy
+
+logged = []
+SHIFT = torch.ones(4)
+
+
+def shift_input(module, args):
+    return args[0] + SHIFT
+
+
+def silence_unit(module, args, output):
+    output[:, 0] = 0
+
+
+def scale_by(factor, module, args, output):
+    logged.append("scaled")
+    return factor * output
+
+
+def log_output(module, args, output):
+    logged.append(output)
+
+
+def save_output(module, args, output):
+    torch.save(output, "output.pt")
+
+
+@pytest.mark.parametrize(
+    "attach",
+    [
+        lambda layer: layer.register_forward_pre_hook(shift_input),
+        lambda layer: layer.register_forward_hook(silence_unit),
+        lambda layer: layer.register_forward_hook(partial(scale_by, 3)),
+        lambda layer: layer.register_forward_hook(lambda _, x, y: torch.tanh(y)),
+        lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
+        nn.utils.spectral_norm,
+    ],
+)
+def test_a_hook_that_changes_values_is_part_of_the_copy(attach):
+    layer, x = nn.Linear(4, 4), torch.randn(5, 4)
+    without_hook = layer(x)
+    attach(layer)
+    copied = model_copy(layer)
+    logged.clear()
+    of_copy = copied(x)
+    assert logged == []
+    assert torch.equal(of_copy, layer(x)) and not torch.equal(of_copy, without_hook)
+
+
+@pytest.mark.parametrize(
+    "hook", [log_output, save_output, lambda *_: logged.append(1), lambda *_: print("hello")]
+)
+def test_a_hook_that_only_looks_is_left_out(hook):
+    layer = nn.Linear(4, 4)
+    layer.register_forward_hook(hook)
+    assert list(model_copy(layer)._forward_hooks) == []
+
+
+class CollectsFeatures(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.features = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4)), {}
+        self.body[1].register_forward_hook(self.collect)
+
+    def collect(self, module, args, output):
+        self.features["hidden"] = output
+
+    def forward(self, x):
+        return self.body(x) + self.features["hidden"]
+
+
+def test_a_hook_through_which_the_model_feeds_itself_is_kept():
+    model, x = CollectsFeatures(), torch.randn(5, 4)
+    of_copy = model_copy(model)(x)
+    assert model.features == {}
+    assert torch.equal(of_copy, model(x))
+
+
+containers = st.recursive(
+    st.just("tensor") | st.integers(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=8,
+)
+
+
+@given(containers)
+def test_whatever_a_model_holds_is_copied_and_keeps_its_ties(shape):
+    def build(part, tensor):
+        if isinstance(part, dict):
+            return {key: build(value, tensor) for key, value in part.items()}
+        if isinstance(part, list):
+            return [build(value, tensor) for value in part]
+        return tensor[1] if part == "tensor" else part
+
+    model = nn.Linear(2, 2)
+    model.held = build(shape, model.weight.data)
+    before = repr(model.held)
+    copied = model_copy(model)
+    copied.weight.data.add_(1)
+    assert repr(copied.held) == repr(build(shape, copied.weight.data))
+    assert repr(model.held) == before
+
+
+def test_a_compiled_part_is_copied_as_plain_code():
+    model = nn.Sequential(torch.compile(nn.Linear(2, 2), backend="eager"))
+    model.extra = torch.compile(lambda x: model[0].weight * x, backend="eager")
+    copied = model_copy(model)
+    assert type(copied[0]) is nn.Linear
+    copied[0].weight.data.zero_()
+    assert not copied.extra(1).any() and model[0].weight.all()
+
+
+def test_an_optimizer_that_the_model_holds_steps_only_the_copy():
+    model = nn.Linear(2, 2)
+    model.optimizer = torch.optim.Adam(model.parameters(), 1)
+    before, copied = model.weight.clone(), model_copy(model)
+    model(torch.ones(2)).sum().backward()
+    copied(torch.ones(2)).sum().backward()
+    copied.optimizer.step()
+    assert torch.equal(model.weight, before) and not torch.equal(copied.weight, before)
+
+
+def test_what_cannot_be_copied_is_named_when_it_is_used():
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + next(self.noise)
+
+    model = Noisy(2, 2)
+    model.noise = (number for number in range(9))
+    with pytest.raises(actlab.InputError, match="uses a generator, which cannot be copied"):
+        actlab.inspect(model, torch.ones(3, 2))
+    assert next(model.noise) == 0
+
+
+@pytest.mark.parametrize("memory", ["own", "numpy's", "numpy's, with no room", "shared"])
+def test_a_borrowed_copy_leaves_the_weights_and_their_address_alone(memory, monkeypatch):
+    model = nn.Linear(1024, 512)
+    if memory == "shared":
+        model.share_memory()
+    view = model.weight.detach().numpy() if "numpy" in memory else None
+    if "no room" in memory:
+        monkeypatch.setattr(tensors, "memory_left", lambda: 0)
+    before, address = model.weight.clone(), model.weight.data_ptr()
+    gc.disable()  # the copy lingers, and must not make the next update copy the weights
+    try:
+        for writes in (True, False):
+            with Blueprint(model).borrowed_copy() as (copied, _):
+                assert torch.equal(copied.weight, before)
+                if writes:
+                    copied.weight.data.add_(1)
+            assert torch.equal(model.weight, before) and model.weight.data_ptr() == address
+    finally:
+        gc.enable()
+    assert view is None or np.array_equal(view, before.detach().numpy())
+
+
+LARGE_MODEL = """
+import resource, torch, actlab
+from torch import nn
+actlab.inspect(nn.Sequential(nn.Linear(4, 4), nn.ReLU()), torch.randn(32, 4), quiet=True)
+model = nn.Sequential(*(part for _ in range(8) for part in (nn.Linear(4096, 4096), nn.ReLU())))
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+run = actlab.inspect(model, torch.randn(32, 4096), quiet=True)
+print(len(run.layers), (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) >> 10)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory as Linux reports it")
+def test_inspecting_512_mb_of_weights_takes_little_more_memory():
+    printed = subprocess.run([sys.executable, "-c", LARGE_MODEL], capture_output=True, text=True)
+    layers, megabytes = map(int, printed.stdout.split())
+    assert layers == 8 and megabytes < 150
