@@ -15,28 +15,28 @@ from torch import Tensor
 from torch.nn import functional
 
 from actlab.capture.masks import Mask
+from actlab.capture.operations import Operation, names_where
+from actlab.capture.origin import Origin
 from actlab.capture.passes import Call, ForwardPass
-from actlab.capture.provenance import Origin
 from actlab.measure.heads import reduce_heads
 from actlab.measure.sampling import indices_on, sample_along, sample_indices
 
 SAMPLED_QUERIES = 256  # in all, for each head
 SAMPLED_EXAMPLES = 32  # at most, since the keys of each one are copied
 
-MATRIX_PRODUCTS = frozenset({"matmul", "bmm", "baddbmm", "einsum"})
-FUSED_ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
+LOGIT_PRODUCTS = names_where(lambda operation: operation.may_make_logits)
 
 _MULTI_HEAD_SIGNATURE = inspect.signature(functional.multi_head_attention_forward)
 
 
-def is_attention(call: Call, origin: Origin | None) -> bool:
+def is_attention(operation: Operation, call: Call, origin: Origin | None) -> bool:
     """Tell whether a call is fused attention, or a softmax over the keys of `query @ key.T`.
 
     `origin` is that of the call's first input.
     """
-    if call.name in FUSED_ATTENTION:
+    if operation.is_fused_attention:
         return True
-    if call.name != "softmax" or origin is None or not origin.made_by & MATRIX_PRODUCTS:
+    if call.name != "softmax" or origin is None or not origin.made_by & LOGIT_PRODUCTS:
         return False
     ndim = call.result.ndim
     return ndim >= 3 and call.argument(1, "dim", default=-1) in (-1, ndim - 1)

@@ -1,7 +1,15 @@
-"""Follows tensors that are a function of one other, number by number.
+"""Follows tensors that are a function of one other tensor, number by number.
 
-An activation may be written as several operations, such as `relu(x).square()`. It is whole only
-when something else consumes it, so it is measured then: as the next layer reads it.
+An activation may be written as several operations:
+
+    a = fc(x)               # the root
+    s = torch.sigmoid(a)    # the expression sigmoid(a)
+    h = a * s               # the expression a * sigmoid(a), which is Swish
+    y = out(h)              # not elementwise, so it consumes h
+
+An *expression* is the function that leads from such a *root* to one tensor. When the sigmoid runs,
+nobody knows yet whether it is the whole activation. That is clear only once an operation that is
+not elementwise *consumes* a tensor, so an activation is measured then.
 """
 
 from collections.abc import Callable, Hashable
@@ -11,138 +19,189 @@ from typing import Any
 
 from torch import Tensor
 
-from actlab.capture import sites
-from actlab.capture.provenance import Origin, PreActivation, Provenance
+from actlab.capture.operations import Operation, names_where
+from actlab.capture.origin import Origin
+from actlab.capture.provenance import PreActivation, Provenance
 from actlab.capture.tensors import map_nested, tensors_in
 from actlab.measure.curve import Function
 
-CASTS = frozenset({"to", "float", "half", "bfloat16", "double", "type", "contiguous", "clone"})
-AFFINE = CASTS | {
-    "mul", "rmul", "imul", "multiply", "div", "truediv", "itruediv", "add", "radd", "iadd", "sub",
-    "rsub", "isub", "neg", "detach", "zeros_like", "ones_like", "full_like",
-}  # fmt: skip
-CURVED = sites.FUNCTIONS | sites.AMBIGUOUS | {
-    "pow", "rpow", "square", "sqrt", "rsqrt", "reciprocal", "rdiv", "rtruediv", "exp", "expm1",
-    "log", "log1p", "erf", "cos", "atan", "round", "floor", "where", "masked_fill", "maximum",
-    "minimum", "max", "min", "gt", "ge", "lt", "le", "heaviside", "invert", "and", "or",
-}  # fmt: skip
-ELEMENTWISE = AFFINE | CURVED
+ELEMENTWISE = names_where(lambda operation: operation.is_elementwise)
 
 
 @dataclass(eq=False)
-class Applied:
-    """One call of a known activation, until it is measured or found to be part of a larger one."""
+class ActivationCall:
+    """One call of a known activation, such as `torch.sigmoid`, that waits to be measured."""
 
     pre: PreActivation
     result: Tensor
-    settled: bool = False
+    settled: bool = False  # whether it has been measured, alone or as a part of a larger one
 
 
 @dataclass(eq=False)
-class Root:
-    """The tensor that some expressions are functions of."""
+class ExpressionRoot:
+    """The tensor that some expressions are functions of. It is usually a layer's output."""
 
     values: Tensor
     origin: Origin
-    members: list[Tensor] = field(default_factory=list)
-    applied: list[Applied] = field(default_factory=list)
-    bent: bool = False  # whether any of them is not affine
+    members: list[Tensor] = field(default_factory=list)  # the tensors that have those expressions
+    activation_calls: list[ActivationCall] = field(default_factory=list)  # in any of them
+    has_nonlinear_member: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class GatedProduct:
+    """The factors of an activation's output times another layer's, as in `silu(a) * b`."""
+
+    gate: "Expression"  # silu(a)
+    gate_output: Tensor
+    other_origin: Origin  # of b
 
 
 @dataclass(frozen=True, eq=False)
 class Expression:
-    """How one tensor follows from its root."""
+    """How one tensor follows from its root. By default, it is the root itself."""
 
-    root: Root
-    function: Function = lambda x: x
-    key: Hashable = ()  # equal for equal functions
-    bends: bool = False
-    parts: tuple[Applied, ...] = ()  # the known activations in it
-    plain: bool = False  # whether it is just the one of those, up to a factor and a shift
-    path: str = ""  # of the module in which it was finished
-    gate: tuple["Expression", Tensor, Origin] | None = (
-        None  # of a product with another layer's output
-    )
+    root: ExpressionRoot
+    function: Function = lambda x: x  # replays the operations, so that a curve can be derived
+    key: Hashable = ()  # equal for equal functions, so that the curve can be cached
+    is_nonlinear: bool = False
+    activation_calls: tuple[ActivationCall, ...] = ()  # the known activations in it
+    is_plain: bool = False  # whether it is just one of those, up to a factor and a shift
+    path: str = ""  # of the module in which its last operation ran
+    product: GatedProduct | None = None  # if the tensor is gated, the other fields are the gate's
 
 
 class Expressions:
-    """Those of one pass. A root's tensors are held until it is released."""
+    """The expression of each tensor of one pass that has one.
+
+    A root keeps its tensors alive until it is released, which also keeps their `id`s valid.
+    """
 
     def __init__(self, provenance: Provenance) -> None:
         self._provenance = provenance
-        self._known: dict[int, Expression] = {}
-        self.roots: dict[Root, None] = {}
+        self._by_tensor_id: dict[int, Expression] = {}
+        self.roots: dict[ExpressionRoot, None] = {}  # an ordered set of those not yet released
 
     def get(self, tensor: Tensor) -> Expression | None:
-        return self._known.get(id(tensor))
+        return self._by_tensor_id.get(id(tensor))
 
-    def note(self, tensor: Tensor, expression: Expression) -> None:
+    def add(self, tensor: Tensor, expression: Expression) -> None:
         expression.root.members.append(tensor)
-        expression.root.bent |= expression.bends
+        expression.root.has_nonlinear_member |= expression.is_nonlinear
         self.roots[expression.root] = None
-        self._known[id(tensor)] = expression
+        self._by_tensor_id[id(tensor)] = expression
 
     def forget(self, tensor: Tensor) -> None:
-        self._known.pop(id(tensor), None)
+        self._by_tensor_id.pop(id(tensor), None)
 
-    def release(self, root: Root) -> None:
+    def release(self, root: ExpressionRoot) -> None:
+        """Forget all expressions of a root, so that their tensors can be freed."""
         for tensor in root.members:
-            if (expression := self.get(tensor)) and expression.root is root:
+            expression = self.get(tensor)
+            if expression and expression.root is root:  # work in place may have changed its root
                 self.forget(tensor)
         self.roots.pop(root, None)
 
-    def of(self, tensor: Tensor, *, any_signal: bool) -> Expression | None:
-        """Its expression. A signal that has none becomes a root, unless it has been activated."""
-        if known := self.get(tensor):
-            return known
+    def get_or_start(self, tensor: Tensor, *, even_if_activated: bool) -> Expression | None:
+        """Return a tensor's expression. A signal of real numbers that has none becomes a root.
+
+        One that has been through an activation does so only with `even_if_activated`.
+        """
+        expression = self.get(tensor)
+        if expression:
+            return expression
         origin = self._provenance.get(tensor)
-        if not (origin and origin.order and tensor.ndim and tensor.is_floating_point()):
+        if not (origin and origin.is_signal and tensor.ndim and tensor.is_floating_point()):
             return None
-        if origin.sites and not any_signal:
+        if origin.sites and not even_if_activated:
             return None
-        self.note(tensor, expression := Expression(Root(tensor.detach(), origin)))
+        expression = Expression(ExpressionRoot(tensor.detach(), origin))
+        self.add(tensor, expression)
         return expression
 
-    def extended(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Expression | None:
-        """The result of an elementwise call, if its arguments are of one root or constant."""
-        given = tensors_in((args, kwargs))
-        operands = given[:1] if name in CASTS else [own for own in given if not self._constant(own)]
+    def of_result(
+        self, operation: Operation, func: Callable, args: tuple, kwargs: dict
+    ) -> Expression | None:
+        """Return the expression that the result of an elementwise call will have.
+
+        It has one only if each argument is a constant, or an expression of one and the same root.
+        """
+        tensors = tensors_in((args, kwargs))
+        if operation.is_cast:  # in `x.to(other)`, the other tensor gives only the type
+            operands = tensors[:1]
+        else:
+            operands = [tensor for tensor in tensors if not self._is_constant(tensor)]
+        expressions = self._of_operands(operands, operation)
+        if not expressions:
+            return None
+        first = expressions[0]
+        if operation.is_cast:
+            return first
+
+        is_affine = operation.is_affine and len(expressions) == 1  # `x * x` is not
+        if not is_affine and any(expression.product for expression in expressions):
+            return None
+        by_tensor_id = dict(zip(map(id, operands), expressions, strict=True))
+        function, key = _compose(operation.name, func, (args, kwargs), by_tensor_id)
+        if is_affine:
+            return replace(first, function=function, key=key)
+        calls = [call for expression in expressions for call in expression.activation_calls]
+        return Expression(
+            root=first.root,
+            function=function,
+            key=key,
+            is_nonlinear=True,
+            activation_calls=tuple(dict.fromkeys(calls)),
+        )
+
+    def _of_operands(self, operands: list[Tensor], operation: Operation) -> list[Expression]:
+        """Return each operand's expression if they all have the same root, or else nothing."""
         if not operands:
-            return None
-        known = [expression for own in operands if (expression := self.get(own))]
-        if not known and all(own is operands[0] for own in operands):
-            first = self.of(operands[0], any_signal=name in sites.FUNCTIONS)
-            known = [first] * len(operands) if first else []
-        if len(known) < len(operands) or any(own.root is not known[0].root for own in known):
-            return None
-        affine = name in AFFINE and len(known) == 1
-        if any(own.gate for own in known) and not affine:
-            return None
-        if name in CASTS:
-            return known[0]
-        by_id = dict(zip(map(id, operands), known, strict=True))
-        call = map_nested((args, kwargs), Tensor, lambda own: by_id.get(id(own)) or _number(own))
-        key = name, repr(map_nested(call, Expression, lambda own: own.key))
-        function = partial(_replay, func, call)
-        if affine:
-            return replace(known[0], function=function, key=key)
-        parts = tuple(dict.fromkeys(part for own in known for part in own.parts))
-        return Expression(known[0].root, function, key, True, parts)
+            return []
+        if all(operand is operands[0] for operand in operands):
+            only = self.get_or_start(operands[0], even_if_activated=operation.is_activation)
+            return [only] * len(operands) if only else []
+        expressions: list[Expression] = []
+        for operand in operands:
+            expression = self.get(operand)
+            if expression is None or (expressions and expression.root is not expressions[0].root):
+                return []
+            expressions.append(expression)
+        return expressions
 
-    def _constant(self, tensor: Tensor) -> bool:
+    def _is_constant(self, tensor: Tensor) -> bool:
+        """Tell whether a tensor is one number that no layer made, such as a learnt slope."""
         origin = self._provenance.get(tensor)
-        return tensor.numel() == 1 and not (origin and origin.order)
+        return tensor.numel() == 1 and not (origin and origin.is_signal)
 
 
-def _number(tensor: Tensor) -> Tensor:
+def _compose(
+    name: str, func: Callable, arguments: tuple[tuple, dict], by_tensor_id: dict[int, Expression]
+) -> tuple[Function, Hashable]:
+    """Return the function of the root that a call amounts to, and its key.
+
+    In a template of the arguments, each tensor is replaced with its expression or its constant.
+    """
+
+    def stand_in(tensor: Tensor) -> Expression | Tensor:
+        return by_tensor_id.get(id(tensor)) or _frozen_constant(tensor)
+
+    template = map_nested(arguments, Tensor, stand_in)
+    key = name, repr(map_nested(template, Expression, lambda expression: expression.key))
+    return partial(_replay, func, template), key
+
+
+def _frozen_constant(tensor: Tensor) -> Tensor:
     """A learnt constant is rounded, so that its curve need not be derived again at every step."""
     value = tensor.detach().cpu().float().reshape(())
     return value.round(decimals=2) if tensor.requires_grad else value
 
 
-def _replay(func: Callable, call: Any, x: Tensor) -> Tensor:
-    def value(expression: Expression) -> Tensor:
+def _replay(func: Callable, template: Any, x: Tensor) -> Tensor:
+    """Make a recorded call again, with `x` in the place of the root."""
+
+    def evaluate(expression: Expression) -> Tensor:
         return expression.function(x).clone()  # the call may work in place
 
-    args, kwargs = map_nested(call, Expression, value)
+    args, kwargs = map_nested(template, Expression, evaluate)
     return func(*args, **kwargs)

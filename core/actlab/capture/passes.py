@@ -12,8 +12,9 @@ from actlab.capture import sites
 from actlab.capture.hooks import own_graph
 from actlab.capture.meter import Meter, Readings
 from actlab.capture.modules import ModuleIndex
+from actlab.capture.origin import Origin
 from actlab.capture.padding import Padding
-from actlab.capture.provenance import Origin, PreActivation, Provenance
+from actlab.capture.provenance import PreActivation, Provenance
 from actlab.capture.sites import Site
 from actlab.capture.tensors import as_rows, as_stack, tensors_in
 from actlab.capture.wiring import Wires
