@@ -43,6 +43,7 @@ def watched(loop):
     return train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "inputs", "killed"),
     [
@@ -148,6 +149,7 @@ def test_an_inline_gelu_is_one_layer_and_is_called_so(watched):
     assert [layer.activation for layer in run.recording.setup.layers] == ["gelu", "relu"]
 
 
+@pytest.mark.slow
 def test_calling_forward_directly_is_seen(watched):
     model = Net(torch.tanh)
     run = watched(model, 60, call=model.forward)
@@ -200,6 +202,7 @@ def test_a_loop_over_the_same_weights_is_one_layer(watched):
     assert watched(Recurrent(None)).recording.names == ["b"]
 
 
+@pytest.mark.slow
 def test_a_filter_gets_a_verdict_on_the_layers_that_it_keeps(watched):
     run = watched(Net(nn.Tanh()), 60, options={"layers": "betw*"})
     assert run.recording.names == ["between"]

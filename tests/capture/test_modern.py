@@ -92,6 +92,7 @@ def test_a_sparse_code_counts_the_latents_that_are_never_chosen(code):
     assert layer(run).sparsity == pytest.approx((model.read == 0).float().mean().item())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("code", [scattered, CODES[-1]])
 def test_a_code_that_lets_nothing_through_is_dead(code, loop):
     model = Gated(lambda self, x: code(self.gate(x)))
@@ -168,6 +169,7 @@ def test_each_heads_entropy_and_largest_logit(how):
     assert table.max_logit.tolist() == pytest.approx(logits.amax((0, 2, 3)).tolist(), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gain", [1, 3000])
 def test_saturated_attention_is_named_with_its_heads(gain, loop, tmp_path):
     def draw():
@@ -183,6 +185,7 @@ def test_saturated_attention_is_named_with_its_heads(gain, loop, tmp_path):
     assert "How sharp is each" in run.export(tmp_path / "run.html").read_text()
 
 
+@pytest.mark.slow
 def test_saturated_attention_over_repeated_tokens_is_not_taken_for_bad_data(loop):
     def draw():
         x = torch.randint(10, (32, 8))
@@ -268,6 +271,7 @@ def test_each_gate_of_a_written_lstm_is_a_layer_of_its_own():
     assert len(stuck) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "verdict"), [(1, "healthy"), (300, "saturation")])
 def test_an_lstm_with_saturated_gates(scale, verdict, loop):
     class Net(nn.Module):
@@ -304,6 +308,7 @@ def test_rare_is_not_dead(loop):
     assert since[:50].max() == 0 < since[200:250].max() < 100_000 <= since[250:].min()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changing", [True, False])
 def test_plasticity_that_is_lost_over_many_tasks(changing, loop):
     x, y = actlab.train(actlab.Experiment(steps=0)).data()[:2]

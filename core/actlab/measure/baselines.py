@@ -1,4 +1,7 @@
-"""What simple predictors achieve on a task: a constant guess, a linear fit, nearest neighbours."""
+"""What simple predictors achieve on a task: a constant guess, a linear fit, nearest neighbours.
+
+Targets `y` are class indices of shape (examples,), or numbers of shape (examples, outputs).
+"""
 
 import math
 from collections.abc import Mapping
@@ -12,11 +15,12 @@ from torch.nn import functional
 
 from actlab.measure.task import as_numbers, loss_of, score_of
 
-RIDGE = 1e-3  # keeps the linear fit defined when inputs are constant or repeat each other
-TEMPERATURES = (1, 2, 4, 8, 16, 32, 128)
+LEAST_RIDGE = 1e-3  # keeps the linear fit defined when inputs are constant or repeat each other
+LOGIT_SCALES = (1, 2, 4, 8, 16, 32, 128)  # tried in turn, to make logits of a least-squares fit
 NEIGHBOURS = 8
-NEIGHBOUR_ROWS = 512  # that are guessed; their neighbours come from all rows
-WEIGHTS = {"weight", "pos_weight"}  # with these options, a fit for accuracy is no fair rival
+NEIGHBOUR_QUERIES = 512  # examples that are predicted; their neighbours come from all examples
+# With one of these options in the loss, a fit for accuracy is no fair rival.
+WEIGHTING_OPTIONS = {"weight", "pos_weight"}
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class LossSpec:
 
     name: str  # as in `Setup.loss`
     outputs: int = 0
-    classes: int = 0  # how many; 0 for numbers
+    classes: int = 0  # how many there are; 0 for regression
     options: Mapping[str, Any] = field(default_factory=dict)  # class weights, smoothing and so on
 
     @property
@@ -38,9 +42,11 @@ def is_binary(y: Tensor) -> bool:
 
 
 def constant_guess(loss: LossSpec, y: Tensor, *, sampled: bool = False) -> dict[str, float]:
-    """Its loss and score on classes (rows,) or numbers (rows, outputs). `sampled` says that `y` is
-    a sample, and that the network meets other rows too."""
-    score = 0.0
+    """Return the loss and the score of the best constant prediction.
+
+    `sampled` says that `y` is only a sample, and that the network meets other examples too.
+    """
+    score = 0.0  # the R² of the mean
     if loss.classes and (y.ndim == 1 or is_binary(y)):
         shares = _class_shares(y, loss.outputs)
         score = float(torch.maximum(shares, 1 - shares).mean() if loss.binary else shares.max())
@@ -50,80 +56,95 @@ def constant_guess(loss: LossSpec, y: Tensor, *, sampled: bool = False) -> dict[
 def simple_fits(
     loss: LossSpec, x: Tensor, y: Tensor, held_out: tuple[Tensor, Tensor] | None = None
 ) -> dict[str, float]:
-    """What a ridge fit to `x`, (rows, features), and each row's nearest neighbours achieve.
+    """Return what a ridge fit and nearest neighbours achieve on `x`, of shape (examples, features).
 
-    A row is guessed from the other rows only, so that few rows of many inputs flatter neither.
+    Each example is predicted from the others only, so that few examples of many features flatter
+    neither. `held_out` holds validation inputs and targets.
     """
-    if not (x.isfinite().all() and y.isfinite().all()) or loss.options.keys() & WEIGHTS:
+    if not (x.isfinite().all() and y.isfinite().all()) or loss.options.keys() & WEIGHTING_OPTIONS:
         return {}
-    if loss.binary and y.shape[1] == 1:
-        loss, y = LossSpec("cross_entropy", 2, 2, loss.options), (y.flatten() > 0.5).long()
+    if loss.binary and y.shape[1] == 1:  # one binary output is two classes
+        loss = LossSpec("cross_entropy", outputs=2, classes=2, options=loss.options)
+        y = (y.flatten() > 0.5).long()
     targets = as_numbers(y, loss.outputs)
-    prior, centre = targets.mean(0), x.double().mean(0)
-    scale = (x - centre).norm(dim=0)
-    scale = torch.where(scale > 0, scale, torch.inf)
-    x = (x - centre) / scale
-    gram = x.T @ x
-    gram.diagonal().add_(max(RIDGE, x.shape[1] / len(x) / 4))
-    projection = torch.linalg.solve(gram, x.T)
-    weights = projection @ (targets - prior)
-    leverage = (x * projection.T).sum(1, keepdim=True) + 1 / len(x)
-    linear = (x @ weights + prior - leverage * targets) / (1 - leverage)
-    near = _from_neighbours(x[:NEIGHBOUR_ROWS], x, targets, skip_self=True)
+    mean_target = targets.mean(0)
 
-    # The rows that neighbours guess may hold fewer of a rare class than all rows do.
-    constant, some = prior.expand(len(y), -1), y[: len(near)]
-    luck = _score(loss, constant[: len(near)], some) - _score(loss, constant, y)
-    near_score = _score(loss, near, some) - max(luck, 0)
-    found = {"fit_score": max(_score(loss, linear, y), near_score)}
-    if not loss.options and (loss.name == "mse" or (loss.name, y.ndim) == ("cross_entropy", 1)):
-        linears = [linear]
-        if loss.name == "cross_entropy":  # least squares gives probabilities; scaled, logits
-            linears = [_log(prior) + times * (linear - prior) for times in TEMPERATURES]
-            near = _log(near)
-        found["linear_loss"] = min(loss_of(guess, y, loss.name) for guess in linears)
-        found["neighbour_loss"] = loss_of(near, some, loss.name)
+    centre = x.double().mean(0)
+    scale = (x - centre).norm(dim=0)
+    scale = torch.where(scale > 0, scale, torch.inf)  # a constant feature becomes 0
+    x = (x - centre) / scale
+
+    weights, linear = _ridge_fit(x, targets)
+    neighbours = _from_neighbours(x[:NEIGHBOUR_QUERIES], x, targets, skip_self=True)
+    neighbour_score = _neighbour_score(loss, neighbours, y, mean_target)
+    metrics = {"fit_score": max(_score(loss, linear, y), neighbour_score)}
+    if not loss.options:
+        metrics |= _fit_losses(loss.name, linear, neighbours, y, mean_target)
     if held_out:
-        other, truth = (held_out[0] - centre) / scale, held_out[1]
-        guesses = other @ weights + prior, _from_neighbours(other, x, targets)
-        found["val_fit_score"] = max(_score(loss, guess, truth) for guess in guesses)
-    return found
+        x_val, y_val = (held_out[0] - centre) / scale, held_out[1]
+        predictions = x_val @ weights + mean_target, _from_neighbours(x_val, x, targets)
+        metrics["val_fit_score"] = max(_score(loss, fit, y_val) for fit in predictions)
+    return metrics
 
 
 def reduced(x: Tensor, most: int) -> Tensor:
-    """Examples as (rows, at most `most` features): tokens are counted, images and sequences are
-    pooled, and whatever is still too wide is projected at random."""
-    if not x.is_floating_point() and x.ndim > 1 and x.dtype != torch.uint8:
-        tokens = x.flatten(1).long() % most
-        return torch.zeros(len(x), most).scatter_add_(1, tokens, torch.ones(tokens.shape))
+    """Reduce a batch of inputs to (examples, at most `most` features), for `simple_fits`.
+
+    Tokens are counted, images and sequences are pooled, and whatever is still too wide is projected
+    at random.
+    """
+    holds_tokens = x.ndim > 1 and not x.is_floating_point() and x.dtype != torch.uint8
+    if holds_tokens:
+        buckets = x.flatten(1).long() % most
+        return torch.zeros(len(x), most).scatter_add_(1, buckets, torch.ones(buckets.shape))
     x = x.float()
-    if x[0].numel() > most and x.ndim == 4:  # (rows, channels, height, width)
-        x = functional.adaptive_avg_pool2d(x, max(1, math.isqrt(most // x.shape[1])))
-    elif x[0].numel() > most and x.ndim == 3:  # along the longer axis, which is usually time
-        x = x if x.shape[2] >= x.shape[1] else x.mT
-        x = functional.adaptive_avg_pool1d(x, max(1, most // x.shape[1]))
+    if x[0].numel() > most:
+        x = _pooled(x, most)
     x = x.reshape(len(x), -1)
     if x.shape[1] <= most:
         return x
+    # Each feature gets a random sign, and is added into one of `most` buckets.
     signs = np.where(np.random.default_rng(0).random(x.shape[1]) < 0.5, 1, -1)
     signed = x * torch.from_numpy(signs.astype(np.float32))
     return functional.pad(signed, (0, -x.shape[1] % most)).view(len(x), -1, most).sum(1)
 
 
-def _score(loss: LossSpec, guess: Tensor, y: Tensor) -> float:
-    if loss.binary:
-        return float(((guess > 0.5) == (y > 0.5)).double().mean())
-    return score_of(guess, y.argmax(1) if loss.classes and y.ndim == 2 else y)
+def _pooled(x: Tensor, most: int) -> Tensor:
+    """Average images or sequences down to about `most` features, and leave other inputs alone."""
+    if x.ndim == 4:  # (examples, channels, height, width)
+        return functional.adaptive_avg_pool2d(x, max(1, math.isqrt(most // x.shape[1])))
+    if x.ndim == 3:  # along the longer axis, which is usually time
+        x = x if x.shape[2] >= x.shape[1] else x.mT
+        return functional.adaptive_avg_pool1d(x, max(1, most // x.shape[1]))
+    return x
 
 
-def _log(probabilities: Tensor) -> Tensor:
-    return probabilities.clamp(min=1e-12).log()
+def _ridge_fit(x: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weights of a ridge fit to centred `x`, and its leave-one-out predictions.
+
+    Those need no more fits. An example's leverage is the weight of its own target in its
+    prediction, so that part can be taken out.
+    """
+    examples, features = x.shape
+    mean_target = targets.mean(0)
+    gram = x.T @ x
+    gram.diagonal().add_(max(LEAST_RIDGE, features / examples / 4))
+    projection = torch.linalg.solve(gram, x.T)  # (features, examples)
+    weights = projection @ (targets - mean_target)
+    leverage = (x * projection.T).sum(1, keepdim=True) + 1 / examples
+    return weights, (x @ weights + mean_target - leverage * targets) / (1 - leverage)
 
 
-def _from_neighbours(asked: Tensor, x: Tensor, targets: Tensor, skip_self: bool = False) -> Tensor:
-    """Each asked row's guess from the nearest of `x`, with the mean as half a neighbour more."""
+def _from_neighbours(
+    queries: Tensor, x: Tensor, targets: Tensor, *, skip_self: bool = False
+) -> Tensor:
+    """Predict each query from the nearest examples of `x`, with the mean as half a neighbour more.
+
+    `skip_self` is for queries that are the first examples of `x`.
+    """
     x = x.float()
-    distances = torch.addmm(x.square().sum(1), asked.float(), x.T, alpha=-2)  # less |asked|²
+    # Squared distances, less each query's own squared length, which does not change their order.
+    distances = torch.addmm(x.square().sum(1), queries.float(), x.T, alpha=-2)
     if skip_self:
         distances.diagonal().fill_(torch.inf)
     count = min(NEIGHBOURS, len(x) - 1)
@@ -131,39 +152,103 @@ def _from_neighbours(asked: Tensor, x: Tensor, targets: Tensor, skip_self: bool 
     return (targets[nearest].sum(1) + targets.mean(0) / 2) / (count + 0.5)
 
 
+def _neighbour_score(loss: LossSpec, predictions: Tensor, y: Tensor, mean_target: Tensor) -> float:
+    """Score predictions for the first examples, less any luck in which examples those are.
+
+    They may hold fewer of a rare class than all examples do. A constant shows by how much.
+    """
+    count = len(predictions)
+    constant = mean_target.expand(len(y), -1)
+    luck = _score(loss, constant[:count], y[:count]) - _score(loss, constant, y)
+    return _score(loss, predictions, y[:count]) - max(luck, 0)
+
+
+def _fit_losses(
+    loss_name: str, linear: Tensor, neighbours: Tensor, y: Tensor, mean_target: Tensor
+) -> dict[str, float]:
+    """Return the losses of both fits, if the loss is a plain MSE or a cross-entropy on classes."""
+    if loss_name == "mse":
+        candidates = [linear]
+    elif loss_name == "cross_entropy" and y.ndim == 1:
+        # Both fits give probabilities, and the loss wants logits.
+        candidates = [_log(mean_target) + scale * (linear - mean_target) for scale in LOGIT_SCALES]
+        neighbours = _log(neighbours)
+    else:
+        return {}
+    return {
+        "linear_loss": min(loss_of(candidate, y, loss_name) for candidate in candidates),
+        "neighbour_loss": loss_of(neighbours, y[: len(neighbours)], loss_name),
+    }
+
+
+def _score(loss: LossSpec, prediction: Tensor, y: Tensor) -> float:
+    if loss.binary:
+        return float(((prediction > 0.5) == (y > 0.5)).double().mean())
+    if loss.classes and y.ndim == 2:
+        y = y.argmax(1)
+    return score_of(prediction, y)
+
+
+def _log(probabilities: Tensor) -> Tensor:
+    return probabilities.clamp(min=1e-12).log()
+
+
 def _class_shares(y: Tensor, outputs: int) -> Tensor:
-    """Counted, as a language model's one-hot targets would not fit in memory."""
-    return y.double().mean(0) if y.ndim == 2 else y.bincount(minlength=outputs).double() / len(y)
+    """Classes are counted, because a language model's one-hot targets would not fit in memory."""
+    if y.ndim == 2:
+        return y.double().mean(0)
+    return y.bincount(minlength=outputs).double() / len(y)
 
 
 def _constant_loss(loss: LossSpec, y: Tensor, sampled: bool) -> float:
-    """Under the user's own class weights, smoothing or threshold."""
-    options = {k: v.cpu().double() if torch.is_tensor(v) else v for k, v in loss.options.items()}
+    """Return the best constant's loss under the user's own weights, smoothing or threshold."""
+    options = {
+        name: value.cpu().double() if torch.is_tensor(value) else value
+        for name, value in loss.options.items()
+    }
     if loss.name == "cross_entropy":
-        shares = _class_shares(y, loss.outputs)
-        weight = options.get("weight", 1.0)
-        smoothing = options.get("label_smoothing", 0.0)
-        mass = weight * ((1 - smoothing) * shares + smoothing / loss.outputs)
-        total = 1.0 if y.ndim == 2 else (weight * shares).sum()
-        discount = _good_turing(y, loss.outputs) if sampled and y.ndim == 1 else 1.0
-        return float(-torch.xlogy(mass, mass / mass.sum() * discount).sum() / total)
+        return _constant_cross_entropy(y, loss.outputs, options, sampled)
     y = as_numbers(y, loss.outputs)
     weight = float(options.pop("weight").mean()) if "weight" in options else 1.0
     if loss.binary:
-        boost = options["pos_weight"].flatten() if "pos_weight" in options else torch.ones(1)
-        no = 1 - y.mean(0)
-        yes = y.mean(0) * (boost if len(boost) == len(no) else boost.mean())
-        both = torch.stack([yes, no])
-        return weight * float(-torch.xlogy(both, both / both.sum(0)).sum(0).mean())
+        return weight * _constant_binary_cross_entropy(y, options)
     function = getattr(functional, f"{loss.name}_loss")
-    guesses = [y.mean(0)]
+    constants = [y.mean(0)]
     if loss.name != "mse":  # the best lies near the mean, the median, or between them
-        guesses += [y.mean(0).lerp(y.median(0).values, share / 4) for share in range(1, 5)]
-    return weight * min(float(function(guess.expand_as(y), y, **options)) for guess in guesses)
+        constants += [y.mean(0).lerp(y.median(0).values, share) for share in (0.25, 0.5, 0.75, 1.0)]
+    return weight * min(float(function(value.expand_as(y), y, **options)) for value in constants)
 
 
-def _good_turing(y: Tensor, outputs: int) -> Tensor:
-    """Classes seen once share their probability with those not seen yet. Otherwise a guess fitted
-    to a few rows of a large vocabulary would beat a good model."""
+def _constant_cross_entropy(
+    y: Tensor, outputs: int, options: Mapping[str, Any], sampled: bool
+) -> float:
+    """The best constant gives each class its share of the weighted, smoothed targets."""
+    shares = _class_shares(y, outputs)
+    class_weights = options.get("weight", 1.0)
+    smoothing = options.get("label_smoothing", 0.0)
+    mass = class_weights * ((1 - smoothing) * shares + smoothing / outputs)
+    probabilities = mass / mass.sum()
+    total_weight = 1.0
+    if y.ndim == 1:
+        total_weight = (class_weights * shares).sum()  # PyTorch divides by it for class indices
+        if sampled:
+            probabilities = probabilities * _good_turing_discount(y, outputs)
+    return float(-torch.xlogy(mass, probabilities).sum() / total_weight)
+
+
+def _constant_binary_cross_entropy(y: Tensor, options: Mapping[str, Any]) -> float:
+    pos_weight = options["pos_weight"].flatten() if "pos_weight" in options else torch.ones(1)
+    if len(pos_weight) != y.shape[1]:
+        pos_weight = pos_weight.mean()
+    mass = torch.stack([y.mean(0) * pos_weight, 1 - y.mean(0)])  # (yes and no, outputs)
+    return float(-torch.xlogy(mass, mass / mass.sum(0)).sum(0).mean())
+
+
+def _good_turing_discount(y: Tensor, outputs: int) -> Tensor:
+    """Return factors by which the classes met once share their probability with those not met.
+
+    Otherwise a constant that was fitted to a few examples of a large vocabulary would beat a good
+    model.
+    """
     counts = y.bincount(minlength=outputs)
     return torch.where(counts == 1, (counts == 1).sum() / (counts <= 1).sum(), 1.0)

@@ -1,25 +1,47 @@
-"""Finds an activation's zero, flat and saturated regions from the function itself."""
+"""Finds an activation's zero, flat and saturated regions from the function itself.
+
+The function is evaluated on a grid, and each point is called sloped, flat or zero. Each run of like
+points becomes a `Segment`, whose end is then narrowed down. So ReLU has a zero segment up to and
+including 0, and a sloped one after it. No activation needs to be known by name.
+"""
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from actlab.errors import InputError
 from actlab.recording import CURVE_X, Curve, Segment
 
-FLAT = 0.05  # of the steepest slope
-# Swish and GELU dip to about −0.11 of their steepest slope, and count as flat there. The far side
-# of |x| or sin x passes as much gradient as the near side, and does not.
-DIP = -0.25
+# A point is flat if its slope lies between these two shares of the steepest slope. Swish and GELU
+# dip to about −0.11, and count as flat there. The far side of |x| or sin x passes as much gradient
+# as the near side, and does not.
+FLAT_MOST_SLOPE = 0.05
+FLAT_LEAST_SLOPE = -0.25
+
+GRID_REACH = 32  # the grid runs from minus this to plus this
+GRID_POINTS_PER_UNIT = 64  # a power of two, so that every point is exact, and 0 and 6 are on it
+USUAL_REACH = 8  # within this, the function must be finite, and its steepest slope is taken
 FAR = 1e5  # where a tail has levelled off, if it ever does
+LEVEL_TOLERANCE = 1e-3  # a tail is level if it changes by less between FAR and ten times as far
+NEARLY_ZERO = 1e-6
+LARGEST_BOUND = 1e3  # a function that exceeds this is taken to be unbounded
+NARROWING_ROUNDS = 4  # each makes the gap around a boundary NARROWING_STEPS times smaller
+NARROWING_STEPS = 256
+
+# The kinds of point.
+SLOPED = 0
+FLAT = 1
+ZERO = 2  # flat, and truly zero
 
 Function = Callable[[Tensor], Tensor]
 
 
 def slope(function: Function, x: Tensor) -> tuple[Tensor, Tensor]:
-    """An elementwise function's values and slopes at x, whatever the gradient mode."""
+    """Return an elementwise function's values and slopes at `x`, whatever the gradient mode."""
     with torch.inference_mode(False), torch.enable_grad():
         x = x.detach().clone().requires_grad_()
         y = function(x.clone())  # the function may work in place
@@ -28,87 +50,136 @@ def slope(function: Function, x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def derive(function: Function) -> Curve:
-    """The curve of an elementwise function that accepts float64."""
-    x = torch.arange(-2048, 2049, dtype=torch.float64) / 64
+    """Derive the curve of an elementwise function that accepts float64."""
+    half = GRID_REACH * GRID_POINTS_PER_UNIT
+    x = torch.arange(-half, half + 1, dtype=torch.float64) / GRID_POINTS_PER_UNIT
     values, slopes = slope(function, x)
-    near = x.abs() <= 8
-    undefined = near & ~(values.isfinite() & slopes.isfinite())
-    if undefined.any():
-        place = x[undefined][x[undefined].abs().argmin()]
-        raise InputError(f"it has no finite value and slope at x = {place:g}")
-    steepest = float(slopes[near][slopes[near].abs().argmax()])
-    has_zero = _has_true_zero(values)
+    steepest = _steepest_slope(x, values, slopes)
+    classify = partial(_classify, function, steepest, _has_true_zero(values))
+    kinds, ends = _runs(classify, x)
+    tails = _tail_values(function)
 
-    def classify(points: Tensor) -> Tensor:
-        values, slopes = slope(function, points)
-        relative = slopes / steepest if steepest else torch.zeros_like(slopes)
-        flat = (relative <= FLAT) & (relative >= DIP)
-        return flat + 2 * (flat & (values == 0) & has_zero)  # 0 sloped, 1 flat, 3 zero
-
-    kinds = classify(x)
-    lone = (kinds[1:-1] != kinds[:-2]) & (kinds[1:-1] != kinds[2:])  # a point is not a region
-    kinds[1:-1] = torch.where(lone, kinds[:-2], kinds[1:-1])
-    changes = (kinds[:-1] != kinds[1:]).nonzero().flatten()
-    ends = [*_boundaries(classify, x[changes], x[changes + 1]), (math.inf, True)]
-    stretches = [*kinds[changes].tolist(), int(kinds[-1])]
-
-    far, _ = slope(function, x.new_tensor([-10 * FAR, -FAR, FAR, 10 * FAR]))
-    if not far.isfinite().all():  # an exponential inside it has overflowed
-        nearer, _ = slope(function, x.new_tensor([-64, -48, 48, 64]))
-        sides = far.view(2, 2).isfinite().all(1, keepdim=True)
-        far = torch.where(sides, far.view(2, 2), nearer.view(2, 2)).flatten()
-    level_below, level_above = ((far[[0, 3]] - far[[1, 2]]).abs() < 1e-3).tolist()
-    # A rectifier is flat far below, and is either truly zero there or grows without bound above.
-    rectifier = bool(steepest and stretches[0] and (stretches[0] == 3 or not stretches[-1]))
-    floor = level_below and not (rectifier and abs(far[0]) < 1e-6)
-    sloped = [index for index, kind in enumerate(stretches) if not kind]
-    segments = []
-    for index, ((end, closed), kind) in enumerate(zip(ends, stretches, strict=True)):
-        below, above = bool(sloped) and index < sloped[0], bool(sloped) and index > sloped[-1]
-        segments.append(
-            Segment(
-                end=end,
-                closed=closed,
-                zero=kind == 3,
-                flat=kind > 0,
-                saturated=kind == 1 and ((below and floor) or (above and level_above)),
-                off=below and rectifier,
-            )
-        )
-
-    reached = torch.cat([values, far]).nan_to_num()
-    usual = 2 * values.nan_to_num().abs().max() + 1
+    reached = torch.cat([values, tails]).nan_to_num()
+    # A function is unbounded if its tails go far beyond all that it reaches on the grid.
+    bound = min(2 * float(values.nan_to_num().abs().max()) + 1, LARGEST_BOUND)
+    low, high = float(reached.min()), float(reached.max())
     drawn_values, drawn_slopes = slope(function, torch.from_numpy(CURVE_X))
     return Curve(
-        segments=tuple(segments),
+        segments=_segments(kinds, ends, tails, steepest),
         values=tuple(drawn_values.tolist()),
         slopes=tuple(drawn_slopes.tolist()),
         steepest=abs(steepest),
-        low=-math.inf if _unbounded(-reached, usual) else round(float(reached.min()), 4),
-        high=math.inf if _unbounded(reached, usual) else round(float(reached.max()), 4),
+        low=-math.inf if low < -bound else round(low, 4),
+        high=math.inf if high > bound else round(high, 4),
         linear=bool(steepest and (slopes - steepest).abs().max() < 1e-9),
     )
 
 
-def _unbounded(values: Tensor, usual: Tensor) -> bool:
-    return bool(values.max() > usual.clamp(max=1e3))
+def _steepest_slope(x: Tensor, values: Tensor, slopes: Tensor) -> float:
+    """Return the steepest slope near 0, with its sign. Refuse a function that has holes there."""
+    is_near = x.abs() <= USUAL_REACH
+    holes = x[is_near & ~(values.isfinite() & slopes.isfinite())]
+    if len(holes):
+        raise InputError(f"it has no finite value and slope at x = {holes[holes.abs().argmin()]:g}")
+    return float(slopes[is_near][slopes[is_near].abs().argmax()])
 
 
 def _has_true_zero(values: Tensor) -> bool:
-    """Whether the function rises clear of a run of zeros. GELU only rounds to 0, far below."""
-    zero = (values[:-1] == 0) & (values[1:] == 0)
-    nearby = torch.nn.functional.max_pool1d(values.abs()[None], 65, stride=1, padding=32)[0]
-    return bool(zero.all() or (nearby[:-1][zero] > 1e-6).any())
+    """Tell whether the function rises clear of a run of zeros, within half a unit of it.
+
+    ReLU does. GELU only rounds to 0 far below, where all values around are tiny too.
+    """
+    in_run_of_zeros = (values[:-1] == 0) & (values[1:] == 0)
+    reach = GRID_POINTS_PER_UNIT // 2
+    largest_nearby = functional.max_pool1d(
+        values.abs()[None], 2 * reach + 1, stride=1, padding=reach
+    )[0, :-1]
+    return bool(in_run_of_zeros.all() or (largest_nearby[in_run_of_zeros] > NEARLY_ZERO).any())
 
 
-def _boundaries(classify: Function, left: Tensor, right: Tensor) -> list[tuple[float, bool]]:
-    """Narrow each change of kind down. A boundary on a grid point, such as 0, stays exact."""
-    start, rows = right, torch.arange(len(left))
-    fractions = torch.linspace(0, 1, 257, dtype=torch.float64)
-    for _ in range(4):
-        points = torch.lerp(left[:, None], right[:, None], fractions)
+def _classify(function: Function, steepest: float, has_true_zero: bool, x: Tensor) -> Tensor:
+    """Return the kind of each point: SLOPED, FLAT or ZERO."""
+    values, slopes = slope(function, x)
+    relative_slopes = slopes / steepest if steepest else torch.zeros_like(slopes)
+    is_flat = (relative_slopes <= FLAT_MOST_SLOPE) & (relative_slopes >= FLAT_LEAST_SLOPE)
+    kinds = torch.where(is_flat, FLAT, SLOPED)
+    if has_true_zero:
+        kinds[is_flat & (values == 0)] = ZERO
+    return kinds
+
+
+def _runs(classify: Function, x: Tensor) -> tuple[list[int], list[tuple[float, bool]]]:
+    """Return the kind of each run of like points, and its end with whether that belongs to it."""
+    kinds = classify(x)
+    before, inner, after = kinds[:-2], kinds[1:-1], kinds[2:]
+    is_alone = (inner != before) & (inner != after)  # one point, as at the tip of |x|, is no region
+    kinds[1:-1] = torch.where(is_alone, before, inner)
+    last_points = (kinds[:-1] != kinds[1:]).nonzero().flatten()
+    ends = _narrow_boundaries(classify, x[last_points], x[last_points + 1])
+    return [*kinds[last_points].tolist(), int(kinds[-1])], [*ends, (math.inf, True)]
+
+
+def _narrow_boundaries(classify: Function, left: Tensor, right: Tensor) -> list[tuple[float, bool]]:
+    """Find the change of kind between each pair of grid points, as an end of the left run.
+
+    A boundary on a grid point stays exact. If the right point never moves, the boundary is that
+    point, and the left run is open: it does not include its end.
+    """
+    grid_right = right
+    boundaries = torch.arange(len(left))
+    fractions = torch.linspace(0, 1, NARROWING_STEPS + 1, dtype=torch.float64)
+    for _ in range(NARROWING_ROUNDS):
+        points = torch.lerp(left[:, None], right[:, None], fractions)  # (boundaries, fractions)
         kinds = classify(points.flatten()).view(points.shape)
-        first = (kinds != kinds[:, :1]).to(torch.uint8).argmax(dim=1).clamp(min=1)
-        left, right = points[rows, first - 1], points[rows, first]
-    is_open = right == start
-    return list(zip(torch.where(is_open, right, left).tolist(), (~is_open).tolist(), strict=True))
+        first_changed = (kinds != kinds[:, :1]).to(torch.uint8).argmax(dim=1).clamp(min=1)
+        left, right = points[boundaries, first_changed - 1], points[boundaries, first_changed]
+    is_open = right == grid_right
+    ends = torch.where(is_open, right, left)
+    return list(zip(ends.tolist(), (~is_open).tolist(), strict=True))
+
+
+def _tail_values(function: Function) -> Tensor:
+    """Return two values far below 0 and two far above it, from left to right."""
+    far, _ = slope(function, torch.tensor([-10 * FAR, -FAR, FAR, 10 * FAR], dtype=torch.float64))
+    if far.isfinite().all():
+        return far
+    # An exponential inside the function has overflowed, so on that side, nearer points must do.
+    nearer, _ = slope(function, far.new_tensor([-64, -48, 48, 64], dtype=torch.float64))
+    side_is_finite = far.view(2, 2).isfinite().all(1, keepdim=True)
+    return torch.where(side_is_finite, far.view(2, 2), nearer.view(2, 2)).flatten()
+
+
+def _segments(
+    kinds: list[int], ends: list[tuple[float, bool]], tails: Tensor, steepest: float
+) -> tuple[Segment, ...]:
+    """Describe each run. Only the flat runs outside all sloped ones can be saturated or off."""
+    farthest_below, far_below, far_above, farthest_above = tails.tolist()
+    is_level_below = abs(farthest_below - far_below) < LEVEL_TOLERANCE
+    is_level_above = abs(farthest_above - far_above) < LEVEL_TOLERANCE
+    is_rectifier = steepest != 0 and _is_rectifier(kinds)
+    # A rectifier that levels off at 0 is off there, and not saturated. ELU, at −1, is both.
+    rests_at_zero = is_rectifier and abs(farthest_below) < NEARLY_ZERO
+    saturates_below = is_level_below and not rests_at_zero
+
+    segments = []
+    for index, (kind, (end, closed)) in enumerate(zip(kinds, ends, strict=True)):
+        has_slope_below, has_slope_above = SLOPED in kinds[: index + 1], SLOPED in kinds[index:]
+        is_lower_tail = has_slope_above and not has_slope_below
+        is_upper_tail = has_slope_below and not has_slope_above
+        levels_off = (is_lower_tail and saturates_below) or (is_upper_tail and is_level_above)
+        segments.append(
+            Segment(
+                end=end,
+                closed=closed,
+                zero=kind == ZERO,
+                flat=kind != SLOPED,
+                saturated=kind == FLAT and levels_off,
+                off=is_lower_tail and is_rectifier,
+            )
+        )
+    return tuple(segments)
+
+
+def _is_rectifier(kinds: list[int]) -> bool:
+    """A rectifier is truly zero far below, or else is flat there and keeps rising far above."""
+    return kinds[0] == ZERO or (kinds[0] == FLAT and kinds[-1] == SLOPED)
