@@ -1,3 +1,5 @@
+"""`revive` recycles lost units, and refuses where it cannot tell which weights are theirs."""
+
 from copy import deepcopy
 
 import pytest

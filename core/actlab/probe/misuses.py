@@ -4,7 +4,7 @@ from torch import Tensor
 
 from actlab.measure.baselines import LossSpec
 
-SUM_TOLERANCE = 0.02  # how far from 1 probabilities may sum, which allows for half precision
+NEAR_ONE = 0.02  # how far from 1 probabilities may sum, which allows for half precision
 MIN_CLASSES = 3  # distinct whole targets that suggest classes; regression on 0 and 1 works
 MIN_ROWS_PER_CLASS = 4  # on average; whole targets that hardly repeat are counts, and not classes
 
@@ -69,4 +69,4 @@ def _are_log_probabilities(values: Tensor, axis: int) -> bool:
 
 
 def _all_near_one(sums: Tensor) -> bool:
-    return bool(((sums - 1).abs() < SUM_TOLERANCE).all())
+    return bool(((sums - 1).abs() < NEAR_ONE).all())

@@ -3,22 +3,31 @@
 import torch
 from torch import Tensor
 
+SENTINEL_CANDIDATES = 3  # the first parameters, which usually lie nearest the input
+
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def sentinel_of(optimizer: torch.optim.Optimizer | None) -> Tensor | None:
-    """A small parameter near the input, whose gradient a NaN from anywhere reaches. It is read at
-    every step, so only on the CPU: an accelerator would have to be waited for."""
-    dense = [
-        parameter
-        for parameter in (parameters_of(optimizer) if optimizer else ())
-        if parameter.is_cpu and type(parameter.grad) is Tensor and not parameter.grad.is_sparse
-    ]
-    return min(dense[:3], key=Tensor.numel, default=None)
+    """Choose a small parameter near the input, whose gradient a NaN from anywhere will reach.
+
+    Call it after a backward pass. The gradient is read at every step, so only parameters on the CPU
+    qualify: reading from an accelerator would make the loop wait.
+    """
+    if optimizer is None:
+        return None
+    candidates = [parameter for parameter in parameters_of(optimizer) if _is_readable(parameter)]
+    return min(candidates[:SENTINEL_CANDIDATES], key=Tensor.numel, default=None)
 
 
 def highest(optimizer: torch.optim.Optimizer, name: str) -> float:
-    """Of a setting, in any group of parameters."""
+    """Return the highest value of a setting, such as "lr", in any group. An absent one is 0."""
     return max(float(group.get(name) or 0) for group in optimizer.param_groups)
+
+
+def _is_readable(parameter: Tensor) -> bool:
+    """Whether the gradient is a plain, dense tensor on the CPU. A sharded one is a subclass."""
+    gradient = parameter.grad
+    return parameter.is_cpu and type(gradient) is Tensor and not gradient.is_sparse

@@ -26,6 +26,10 @@ class WeightUse(NamedTuple):
     order: int  # its place among the weights of the pass, and its bit in `Origin.ancestors`
     tracked: bool  # whether autograd tracked the layer's output, which it does not under `no_grad`
 
+    def is_among(self, ancestors: int) -> bool:
+        """Whether a tensor with these `Origin.ancestors` has been through this weight."""
+        return bool(ancestors >> self.order & 1)
+
 
 class TrainingPass(ForwardPass):
     """Follows a batch beyond the model, to its loss. Its calls go into the step's `graph`.

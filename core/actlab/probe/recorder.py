@@ -1,4 +1,4 @@
-"""Windows and logged values in, a recording out."""
+"""Turns windows and the user's logged values into the frames of a recording."""
 
 import math
 import time
@@ -17,59 +17,82 @@ from actlab.probe.losses import LossRecord
 from actlab.probe.window import Window
 from actlab.recording import UNIT_STATES, Attention, Frame, Layer, Recording, Wiring
 
-MAX_UNOBSERVED = 20
+MAX_UNOBSERVED = 20  # sentences that a run keeps about what could not be observed
+MAX_IDLE_NAMED = 3  # blocks that never ran are named up to this many, and then counted
 LASTING = {"loss", "constant_loss"}  # once logged, they stand in every frame
 LOGGABLE = {name for name, metric in metrics.OVERALL.items() if metric.loggable}
-SETTLING_STEPS, SETTLING_SECONDS = 8, 5.0  # the first frames wait, until every layer has run
+# The first frames wait until one of these has passed, so that every layer has had a chance to run.
+SETTLING_STEPS = 8
+SETTLING_SECONDS = 5.0
 
 
 class Log:
-    """What the user has logged, until it is given to a window."""
+    """Keeps what the user passes to `run.log` until a window takes it.
+
+    A window closes inside `optimizer.step()`, and many loops log the step's loss after that. Such a
+    loss still goes to the window that has just closed.
+    """
 
     def __init__(self) -> None:
-        self._values: dict[str, float | Tensor] = {}
-        self._new: set[str] = set()  # the names logged since the latest window
-        self._loss_in_step = False  # whether the loop logs its loss before the update
-        self._awaiting: Window | None = None  # one whose step's loss may still be logged
+        self._values: dict[str, float | Tensor] = {}  # the latest under each name
+        self._new_names: set[str] = set()  # logged since the latest window
+        self._logs_loss_before_update = False
+        self._awaiting_loss: Window | None = None  # the window that closed in the latest step
 
     def add(self, values: dict[str, float | Tensor], *, in_step: bool) -> None:
+        """`in_step` says that the step's forward pass is over, and its update is yet to come."""
         self._values |= values
-        self._new |= values.keys()
-        if "loss" in values:
-            self._loss_in_step = in_step
-            if self._awaiting and not in_step:
-                self._awaiting.logged["loss"], self._awaiting = float(values["loss"]), None
+        self._new_names |= values.keys()
+        if "loss" not in values:
+            return
+        self._logs_loss_before_update = in_step
+        if self._awaiting_loss and not in_step:
+            self._awaiting_loss.logged["loss"] = float(values["loss"])
+            self._awaiting_loss = None
 
     def give(self, window: Window, *, everything: bool = False) -> None:
-        names = self._values.keys() if everything else self._new | (LASTING & self._values.keys())
-        window.logged |= {name: float(self._values[name]) for name in names}
-        self._new, self._awaiting = set(), None if self._loss_in_step else window
+        """Give a window the new and the LASTING values, or with `everything` the latest of all."""
+        for name, value in self._values.items():
+            if everything or name in self._new_names or name in LASTING:
+                window.logged[name] = float(value)
+        self._new_names = set()
+        self._awaiting_loss = None if self._logs_loss_before_update else window
 
     def end_step(self) -> None:
-        self._awaiting = None
+        """Note that another update has been made, so that a loss logged now is of a later step."""
+        self._awaiting_loss = None
 
 
 class Recorder:
-    """Makes the frames. Each must fit one list of layers, which the first windows settle.
+    """Appends frames to a recording, and keeps its setup up to date.
 
-    Windows are held for a step, as a loss may be logged after it.
+    Every frame must fit one list of layers, which the first call of `release` settles. Windows wait
+    in `held` until they are released, since a step's loss may be logged after its window closes.
     """
 
     def __init__(self, recording: Recording, index: ModuleIndex) -> None:
-        self.recording, self._index = recording, index
+        self.recording = recording
         self.held: list[Window] = []
-        self._sites: list[Site] | None = None
-        self._started = 0.0
+        self._index = index
+        self._sites: list[Site] | None = None  # of the recording's layers, once they are settled
+        self._settling_since: float | None = None
 
     def is_settled(self, step: int) -> bool:
-        self._started = self._started or time.monotonic()  # a trainer's set-up does not count
-        return step > SETTLING_STEPS or time.monotonic() - self._started > SETTLING_SECONDS
+        """Whether the first windows have waited long enough to be released."""
+        if self._settling_since is None:  # not from the start: a trainer's set-up may be slow
+            self._settling_since = time.monotonic()
+        return step > SETTLING_STEPS or time.monotonic() - self._settling_since > SETTLING_SECONDS
+
+    def update(self, **fields: object) -> None:
+        """Change fields of the recording's setup."""
+        self.recording.setup = self.recording.setup.model_copy(update=fields)
 
     def note(self, *sentences: str) -> None:
-        """Name something that could not be observed."""
+        """Name something that could not be observed. Each sentence is kept once."""
         known = self.recording.setup.unobserved
-        if not set(sentences) <= set(known):
-            self.update(unobserved=tuple(dict.fromkeys(known + sentences))[:MAX_UNOBSERVED])
+        if any(sentence not in known for sentence in sentences):
+            distinct = tuple(dict.fromkeys(known + sentences))
+            self.update(unobserved=distinct[:MAX_UNOBSERVED])
 
     def describe(
         self,
@@ -79,118 +102,183 @@ class Recorder:
         moved: Collection[str],
         classes: int | None = None,
     ) -> None:
-        """Bring the setup up to date with what has been seen of the training."""
-        seen = checks.observations(step, moved)
-        self.update(observations=seen, objective=checks.objective, pretrained=checks.pretrained)
-        if loss:
-            count = (
-                loss.spec.classes if classes is None else classes and (loss.spec.classes or classes)
-            )
-            self.update(loss=loss.spec.name, classes=tuple(map(str, range(count))))
+        """Bring the setup up to date with what has been seen of the training.
+
+        `moved` names the weights that have been seen to change. `classes` is how many the
+        validation score found, if there is one: 0 says that it is an R², whatever the loss.
+        """
+        self.update(
+            observations=checks.observations(step, moved),
+            objective=checks.objective,
+            pretrained=checks.pretrained,
+        )
+        if loss is None:
+            return
+        class_count = 0 if classes == 0 else loss.spec.classes or classes or 0
+        self.update(loss=loss.spec.name, classes=tuple(map(str, range(class_count))))
 
     def release(self) -> bool:
-        """Record the windows that are held, up to any that diverged. Returns whether one did."""
-        windows, self.held = self.held, []
-        broken = [index for index, window in enumerate(windows) if window.diverged]
-        windows = windows[: broken[0] + 1] if broken else windows
+        """Record the held windows, up to the first that diverged. Return whether one did."""
+        windows, self.held = _until_diverged(self.held), []
         if self._sites is None:
-            self._sites = self._settle(windows)
+            self._sites = self._settle_layers(windows)
         for window in windows:
-            late = [s for s in window.layers if s not in self._sites and not _is_linear(s)]
-            self.note(
-                *window.unobserved,
-                *(
-                    f"The {site.activation} at {name} first ran after the layers had been listed."
-                    for site, name in zip(late, self._index.names(late), strict=True)
-                ),
-            )
-            self.recording.frames.append(self._frame(window, self._sites))
-        return bool(broken)
+            self.note(*window.unobserved)
+            self._note_late_layers(window, self._sites)
+            self.recording.frames.append(self._make_frame(window, self._sites))
+        return any(window.diverged for window in windows)
 
-    def _settle(self, windows: list[Window]) -> list[Site]:
-        """Over several windows, so that a layer skipped at random is still among them."""
-        sites: list[Site] = []
-        curves = {}
-        for window in windows:
-            place = 0
-            for site, stats in window.layers.items():
-                if site not in curves:
-                    sites.insert(place, site)
-                    curves[site] = stats.curve
-                place = sites.index(site) + 1
-        # Two layers in a row are worth showing only where the model has no activation at all.
-        unobserved = self.recording.setup.unobserved or any(
-            w.unobserved or w.left_out for w in windows
-        )
-        sites = [site for site in sites if not _is_linear(site)] or ([] if unobserved else sites)
-        attention = {
-            name: len(own.queries) for window in windows for name, own in window.heads.items()
-        }
+    def _settle_layers(self, windows: list[Window]) -> list[Site]:
+        """List the recording's layers in its setup, and return their sites.
+
+        It takes several windows, so that a layer which is skipped at random is still among them.
+        """
+        all_sites = _sites_in_order(windows)
+        sites = [site for site in all_sites if not _is_linear(site)]
+        any_left_out = any(window.left_out for window in windows)
+        any_unobserved = self.recording.setup.unobserved or any(w.unobserved for w in windows)
+        # Two linear layers in a row are worth showing only if the model surely has no activation.
+        if not (sites or any_left_out or any_unobserved):
+            sites = all_sites
+
+        attention = _attention_layers(windows)
         if not (sites or attention):
-            chosen = " among those that `layers=` names" * any(w.left_out for w in windows)
-            self.note(f"No hidden layer with an activation was found{chosen}.")
-        if idle := self._index.idle({name for window in windows for name in window.applied}):
-            more = f", nor {len(idle) - 3} more" * (len(idle) > 3)
-            self.note(f"No row reached {' or '.join(idle[:3])}{more}, though others like it ran.")
-        ends = {site: own for window in windows for site, own in window.ends.items()}
-        residual = {site for window in windows for site in window.residual}
-        gates = {site for window in windows for site in window.gates}
-        wiring = {site: own for window in windows for site, own in window.wiring.items()}
-        layers = tuple(
-            Layer(
-                name=name,
-                activation=site.activation,
-                units=site.units,
-                curve=curves[site],
-                residual=site in residual | gates,
-                gate=site in gates,
-                wiring=wiring.get(site)
-                or Wiring(fed_by=(site.weight,), tangled="it was not followed"),
-                ends=tuple(sites.index(end) for end in ends.get(site, ()) if end in sites),
-            )
-            for site, name in zip(sites, self._index.names(sites), strict=True)
-        )
-        self.update(
-            layers=layers, attention=tuple(Attention(name=n, heads=h) for n, h in attention.items())
-        )
+            among = " among those that `layers=` names" if any_left_out else ""
+            self.note(f"No hidden layer with an activation was found{among}.")
+        self._note_idle_blocks(windows)
+        layers = _describe_layers(sites, self._index.names(sites), windows)
+        self.update(layers=layers, attention=attention)
         return sites
 
-    def _frame(self, window: Window, sites: list[Site]) -> Frame:
+    def _note_idle_blocks(self, windows: list[Window]) -> None:
+        """Name the blocks that never ran while others like them did, as unused experts."""
+        idle = self._index.idle({name for window in windows for name in window.applied})
+        if not idle:
+            return
+        names = " or ".join(idle[:MAX_IDLE_NAMED])
+        if len(idle) > MAX_IDLE_NAMED:
+            names += f", nor {len(idle) - MAX_IDLE_NAMED} more"
+        self.note(f"No row reached {names}, though others like it ran.")
+
+    def _note_late_layers(self, window: Window, sites: list[Site]) -> None:
+        late = [site for site in window.layers if site not in sites and not _is_linear(site)]
+        for site, name in zip(late, self._index.names(late), strict=True):
+            self.note(
+                f"The {site.activation} at {name} first ran after the layers had been listed."
+            )
+
+    def _make_frame(self, window: Window, sites: list[Site]) -> Frame:
+        """A layer that did not run in this window gets missing numbers."""
+        setup = self.recording.setup
         layers = [
             window.layers.get(site) or LayerStats.empty(layer.curve, site.units)
-            for site, layer in zip(sites, self.recording.setup.layers, strict=True)
+            for site, layer in zip(sites, setup.layers, strict=True)
         ]
-        names = [*(site.weight for site in sites), window.output_weight]
-        weights = {
-            metric: [window.weight_metric(metric, name) for name in names]
-            for metric in metrics.OF_OUTPUT_LAYER
-        }
-        gradients = [*(stats.gradient for stats in layers), window.output_gradient]
-        weights["pre_grad_rms"] = [gradient.rms for gradient in gradients]
-        weights["unit_grad_rms"] = [gradient.unit_rms for gradient in gradients]
-        own = dict(window.logged)
-        supplied = {name: own.pop(name) for name in LOGGABLE & own.keys()}
-        overall = {"loss": math.nan, "score": math.nan} | window.task.values | supplied
-        found = (
-            (window.heads.get(layer.name), layer.heads) for layer in self.recording.setup.attention
+        overall = {"loss": math.nan, "score": math.nan} | window.task.values
+        logged = {}
+        for name, value in window.logged.items():
+            if name in LOGGABLE:
+                overall[name] = value
+            else:
+                logged[name] = value
+        measurements = Measurements(
+            step=window.step,
+            layers=layers,
+            weights=_weight_metrics(window, sites, layers),
+            overall=overall,
+            logged=logged | window.own,
+            heads=[_head_stats(window, attention) for attention in setup.attention],
         )
-        heads = [
-            own if own and len(own.queries) == count else HeadStats.empty(count)
-            for own, count in found
-        ]
-        measured = Measurements(window.step, layers, weights, overall, {}, own | window.own, heads)
-        frame = make_frames([measured])[0]
+        (frame,) = make_frames([measurements])
         for position, site in enumerate(sites):
-            if site in window.doubtful:
-                frame.layers["dead"][position] = frame.layers["stuck"][position] = math.nan
+            if site in window.doubtful_units:
+                frame.layers["dead"][position] = math.nan
+                frame.layers["stuck"][position] = math.nan
                 states = frame.units["state"][self.recording.unit_range(position)]
-                states[window.doubtful[site]] = UNIT_STATES.index("missing")
+                states[window.doubtful_units[site]] = UNIT_STATES.index("missing")
         return frame
 
-    def update(self, **fields: object) -> None:
-        """Change the recording's setup."""
-        self.recording.setup = self.recording.setup.model_copy(update=fields)
+
+def _until_diverged(windows: list[Window]) -> list[Window]:
+    for position, window in enumerate(windows):
+        if window.diverged:
+            return windows[: position + 1]
+    return windows
 
 
 def _is_linear(site: Site) -> bool:
     return site.activation == "linear"
+
+
+def _sites_in_order(windows: list[Window]) -> list[Site]:
+    """List every window's layers. One that an earlier window lacks goes after its predecessor."""
+    sites: list[Site] = []
+    for window in windows:
+        position = 0
+        for site in window.layers:
+            if site not in sites:
+                sites.insert(position, site)
+            position = sites.index(site) + 1
+    return sites
+
+
+def _attention_layers(windows: list[Window]) -> tuple[Attention, ...]:
+    head_counts = {}
+    for window in windows:
+        for name, stats in window.heads.items():
+            head_counts[name] = len(stats.queries)
+    return tuple(Attention(name=name, heads=count) for name, count in head_counts.items())
+
+
+def _describe_layers(
+    sites: list[Site], names: list[str], windows: list[Window]
+) -> tuple[Layer, ...]:
+    """Gather what the windows show of each layer's place in the model."""
+    wiring: dict[Site, Wiring] = {}
+    ends: dict[Site, list[Site]] = {}
+    residual: set[Site] = set()
+    gates: set[Site] = set()
+    for window in windows:
+        wiring |= window.wiring
+        ends |= window.ends
+        residual |= window.residual
+        gates |= window.gates
+
+    layers = []
+    for site, name in zip(sites, names, strict=True):
+        first_stats = next(window.layers[site] for window in windows if site in window.layers)
+        unknown_wiring = Wiring(fed_by=(site.weight,), tangled="it was not followed")
+        layer = Layer(
+            name=name,
+            activation=site.activation,
+            units=site.units,
+            curve=first_stats.curve,
+            residual=site in residual or site in gates,
+            gate=site in gates,
+            wiring=wiring.get(site, unknown_wiring),
+            ends=tuple(sites.index(end) for end in ends.get(site, ()) if end in sites),
+        )
+        layers.append(layer)
+    return tuple(layers)
+
+
+def _weight_metrics(
+    window: Window, sites: list[Site], layers: list[LayerStats]
+) -> dict[str, list[float]]:
+    """Return each of OF_OUTPUT_LAYER as a list: the hidden layers, and then the output."""
+    weights = [*(site.weight for site in sites), window.output_weight]
+    by_metric = {}
+    for metric in metrics.OF_OUTPUT_LAYER:
+        by_metric[metric] = [window.weight_metric(metric, weight) for weight in weights]
+    gradients = [*(stats.gradient for stats in layers), window.output_gradient]
+    by_metric["pre_grad_rms"] = [gradient.rms for gradient in gradients]
+    by_metric["unit_grad_rms"] = [gradient.unit_rms for gradient in gradients]
+    return by_metric
+
+
+def _head_stats(window: Window, attention: Attention) -> HeadStats:
+    """They are empty if the layer did not run, or has another number of heads by now."""
+    stats = window.heads.get(attention.name)
+    if stats and len(stats.queries) == attention.heads:
+        return stats
+    return HeadStats.empty(attention.heads)

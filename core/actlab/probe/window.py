@@ -19,11 +19,14 @@ from actlab.probe.passes import TrainingPass
 from actlab.probe.shards import ShardedNorm, UpdateSize
 from actlab.recording import Wiring
 
-WINDOW_ROWS = 256
-WINDOW_STEPS = range(2, 33)
-RANK_EVERY = 4  # frames
-# The last frame rests on at least this many rows of each layer, examples and batches.
-LAST_ROWS, LAST_EXAMPLES, LAST_BATCHES = 2048, 256, 4
+# A row is one example, or one position of an image or a sequence.
+WINDOW_ROWS = 256  # that a window should have of every layer, to tell dead units from rare ones
+WINDOW_STEPS = range(2, 33)  # how many steps a window may take to get them
+RANK_EVERY = 4  # frames from one measurement of the layers' rank to the next
+# The verdict rests on the last frame, which therefore gets at least this much data.
+LAST_ROWS = 2048  # of each layer
+LAST_EXAMPLES = 256
+LAST_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -33,141 +36,186 @@ class ShortWindowDetail(Detail):
 
 @dataclass(eq=False)
 class Window:
-    """A few consecutive steps. It holds no tensor, so that it can be sent to another process."""
+    """What was measured in a few consecutive steps, which will become one frame.
 
-    step: int = 0
-    layers: dict[Site, LayerStats] = field(default_factory=dict)
-    ends: dict[Site, list[Site]] = field(default_factory=dict)  # see `Provenance.ends`
-    residual: set[Site] = field(default_factory=set)
-    gates: set[Site] = field(default_factory=set)
-    wiring: dict[Site, Wiring] = field(default_factory=dict)
-    heads: dict[str, HeadStats] = field(default_factory=dict)
-    output_weight: str = ""
-    output_gradient: GradientStats = field(default_factory=GradientStats)
-    by_weight: dict[str, dict[str, float]] = field(default_factory=dict)  # metric, then name
-    norms: dict[tuple[str, str], ShardedNorm] = field(default_factory=dict)  # by metric and name
-    updates: dict[str, UpdateSize] = field(default_factory=dict)
-    cut_short: bool = False
-    doubtful: dict[Site, np.ndarray] = field(default_factory=dict)
-    task: TaskStats = field(default_factory=TaskStats)
-    logged: dict[str, float] = field(default_factory=dict)
-    own: dict[str, float] = field(default_factory=dict)  # the user's, which no rule may read
+    It holds no tensor, so that it can be sent to another process.
+    """
+
+    step: int = 0  # of the frame
     batches: int = 0
     examples: int = 0
-    unobserved: dict[str, None] = field(default_factory=dict)  # an ordered set
-    left_out: set[Site] = field(default_factory=set)
+    cut_short: bool = False  # whether the schedule gave it fewer steps than usual
+
+    # The layers' statistics.
+    layers: dict[Site, LayerStats] = field(default_factory=dict)
+    heads: dict[str, HeadStats] = field(default_factory=dict)  # by attention layer
+    output_gradient: GradientStats = field(default_factory=GradientStats)
+    # Flags for the silent units that have seen too few rows to be called dead; see `Firing.judge`.
+    doubtful_units: dict[Site, np.ndarray] = field(default_factory=dict)
+
+    # The weights' statistics, by their names.
+    weight_norms: dict[str, dict[str, ShardedNorm]] = field(default_factory=dict)  # by metric first
+    updates: dict[str, UpdateSize] = field(default_factory=dict)
+    by_weight: dict[str, dict[str, float]] = field(default_factory=dict)  # by metric first
+
+    # The numbers of the whole network.
+    task: TaskStats = field(default_factory=TaskStats)
+    logged: dict[str, float] = field(default_factory=dict)  # from `run.log`; some replace metrics
+    own: dict[str, float] = field(default_factory=dict)  # a task's own score, which no rule reads
+
+    # How the model is built.
+    output_weight: str = ""  # the name of the output layer's weights
+    wiring: dict[Site, Wiring] = field(default_factory=dict)
+    ends: dict[Site, list[Site]] = field(default_factory=dict)  # see `Provenance.ends`
+    residual: set[Site] = field(default_factory=set)  # layers that a skip connection goes round
+    gates: set[Site] = field(default_factory=set)  # layers that scale another signal
     applied: set[str] = field(default_factory=set)  # the weights of all layers that ran
+    left_out: set[Site] = field(default_factory=set)  # hidden layers that `layers=` excludes
+    unobserved: dict[str, None] = field(default_factory=dict)  # sentences, as an ordered set
 
     @property
     def rows(self) -> int:
-        """Of the layer that has fewest. A position in an image or a sequence is a row."""
+        """The rows of the layer that has fewest."""
         return min((stats.rows for stats in self.layers.values()), default=self.examples)
 
     @property
     def full(self) -> frozenset[Site]:
-        """The layers that have rows enough for a last frame. One with a row a position gets there
-        long before one with a row an example."""
-        enough = (s for s, own in self.layers.items() if own.rows >= LAST_ROWS)
-        return frozenset(s for s in enough if self.layers[s].examples >= LAST_EXAMPLES)
+        """The layers that have enough data for a last frame, and need not be measured further.
+
+        A convolution, with a row for each position, gets there long before a linear layer does.
+        """
+        return frozenset(
+            site
+            for site, stats in self.layers.items()
+            if stats.rows >= LAST_ROWS and stats.examples >= LAST_EXAMPLES
+        )
 
     @property
     def is_enough_for_last(self) -> bool:
-        enough = self.examples >= LAST_EXAMPLES and self.batches >= LAST_BATCHES
-        return enough and self.rows >= LAST_ROWS
+        enough_examples = self.examples >= LAST_EXAMPLES and self.batches >= LAST_BATCHES
+        return enough_examples and self.rows >= LAST_ROWS
 
     @property
     def diverged(self) -> bool:
+        """Whether the loss or the output was measured, and is not finite."""
         values = self.task.values
         return not all(math.isfinite(values.get(name, 0.0)) for name in ("loss", "output_peak"))
 
     @property
     def weights(self) -> list[str]:
+        """The names of the weights that feed the layers and the output, in order."""
         names = [*(site.weight for site in self.layers), self.output_weight]
         return [name for name in dict.fromkeys(names) if name]
 
     @classmethod
     def of(cls, done: ForwardPass, examples: int, factor: float) -> "Window":
-        """Of one pass that is over. Its gradients are multiplied by `factor`."""
-        followed = done.detail.gradients or done.detail.rank
+        """Make a window of one pass that is over, with its gradients multiplied by `factor`.
+
+        The window takes over the pass's statistics and changes them, so call this once a pass.
+        """
         window = cls(
-            layers=done.layers,
-            ends=done.provenance.ends(done.layers) if followed else {},
-            residual=done.provenance.residual,
-            gates=done.gates,
-            wiring={site: done.wires.wiring(site) for site in done.layers if followed},
-            heads=done.heads,
-            output_weight=done.output_weight,
-            output_gradient=done.output_gradient,
-            cut_short=isinstance(done.detail, ShortWindowDetail),
             batches=1,
             examples=examples,
-            unobserved=dict.fromkeys(done.unobserved),
-            left_out=set(filter(done.is_hidden, done.left_out)),
+            cut_short=isinstance(done.detail, ShortWindowDetail),
+            layers=done.layers,
+            heads=done.heads,
+            output_gradient=done.output_gradient,
+            output_weight=done.output_weight,
+            residual=done.provenance.residual,
+            gates=done.gates,
             applied=set(done.wires.uses),
+            left_out={site for site in done.left_out if done.is_hidden(site)},
+            unobserved=dict.fromkeys(done.unobserved),
         )
+        if done.detail.gradients or done.detail.rank:  # the one pass of a frame with full detail
+            window.ends = done.provenance.ends(done.layers)
+            window.wiring = {site: done.wires.wiring(site) for site in done.layers}
         if done.output_weight:
             window.task.add({"output_peak": done.output_peak})
         if not math.isnan(done.output_cosine):
             window.task.add({"output_cosine": done.output_cosine})
-        done.output_gradient.scale(factor)
+        window.output_gradient.scale(factor)
         for stats in window.layers.values():
             stats.gradient.scale(factor)
             stats.examples = min(examples, stats.rows)
         return window
 
     def add_pass(self, done: TrainingPass, loss: LossRecord | None) -> None:
-        """Gradients become those of each example's own loss, however the loop scaled them."""
-        examples = (loss and loss.rows) or done.examples
-        other = Window.of(
-            done, examples, examples / loss.scale if loss and loss.scale else math.nan
-        )
-        other.task.add({"dropout": done.dropout, "batch_statistics": done.batch_statistics})
-        for stats in other.layers.values():
+        """Add a pass that is over, with the loss that scored it.
+
+        Its gradients become those of each example's own loss, however the loop averaged or scaled
+        the losses. If that cannot be worked out, they become missing.
+        """
+        examples = loss.rows if loss and loss.rows else done.examples
+        factor = examples / loss.scale if loss and loss.scale else math.nan
+        one_pass = Window.of(done, examples, factor)
+        one_pass.task.add({"dropout": done.dropout, "batch_statistics": done.batch_statistics})
+        for stats in one_pass.layers.values():
             stats.fix_signal()
         if loss:
-            other.task.add(loss.overall)
-            if loss.rows or loss.targets is None:  # with every target ignored, the loss is 0/0
-                other.task.add({"loss": loss.value, "score": loss.score}, examples)
-        self.merge(other)
+            one_pass.task.add(loss.overall)
+            all_ignored = loss.targets is not None and not loss.rows  # the mean loss is then 0/0
+            if not all_ignored:
+                one_pass.task.add({"loss": loss.value, "score": loss.score}, examples)
+        self.merge(one_pass)
 
     def merge(self, later: "Window") -> None:
-        for site, new in later.layers.items():
-            if (stats := self.layers.setdefault(site, new)) is not new:
-                stats.merge(new)
-        for name, heads in later.heads.items():
-            known = self.heads.setdefault(name, heads)
-            if known is not heads and len(known.queries) == len(heads.queries):
-                known.merge(heads)
-        self.gates |= later.gates
+        """Add a window of later batches, or of another process. Do not use `later` afterwards."""
+        self.batches += later.batches
+        self.examples += later.examples
+        self.cut_short |= later.cut_short
+        self._merge_layers(later)
+        self._merge_weights(later)
+        self.task.merge(later.task)
+
+        self.output_weight = later.output_weight or self.output_weight
         self.wiring |= later.wiring
         self.ends |= later.ends
         self.residual |= later.residual
-        self.by_weight = later.by_weight | self.by_weight
-        for key, norm in later.norms.items():
-            self.norms[key] = self.norms.get(key, norm).merged(norm)
-        for name, update in later.updates.items():
-            self.updates[name] = self.updates.get(name, update).merged(update)
-        self.cut_short |= later.cut_short
-        self.output_weight = later.output_weight or self.output_weight
-        self.output_gradient.merge(later.output_gradient)
-        self.task.merge(later.task)
-        self.batches += later.batches
-        self.examples += later.examples
-        self.unobserved |= later.unobserved
-        self.left_out |= later.left_out
+        self.gates |= later.gates
         self.applied |= later.applied
+        self.left_out |= later.left_out
+        self.unobserved |= later.unobserved
 
     def measure_weights(
         self, metric: str, tensors: Mapping[str, Tensor | None], scale: float = 1.0
     ) -> None:
-        known = {name: own for name in self.weights if (own := tensors.get(name)) is not None}
-        self.norms = {key: norm for key, norm in self.norms.items() if key[0] != metric}
-        for name, size in zip(known, norms(map(local, known.values())), strict=True):
-            self.norms[metric, name] = ShardedNorm.of(known[name], size / abs(scale or math.nan))
+        """Record as `metric` the norms of some weights or their gradients, divided by `scale`."""
+        present = {name: t for name in self.weights if (t := tensors.get(name)) is not None}
+        local_norms = norms(local(tensor) for tensor in present.values())
+        divisor = abs(scale) or math.nan
+        self.weight_norms[metric] = {
+            name: ShardedNorm.of(present[name], norm / divisor)
+            for name, norm in zip(present, local_norms, strict=True)
+        }
 
-    def weight_metric(self, metric: str, name: str) -> float:
-        if (metric, name) in self.norms:
-            return self.norms[metric, name].total
-        if metric == "update_ratio" and name in self.updates:
-            return self.updates[name].ratio
-        return self.by_weight.get(metric, {}).get(name, math.nan)
+    def weight_metric(self, metric: str, weight: str) -> float:
+        """Return one metric of the weights with this name, or NaN if it is not known."""
+        if weight in self.weight_norms.get(metric, {}):
+            return self.weight_norms[metric][weight].total
+        if metric == "update_ratio" and weight in self.updates:
+            return self.updates[weight].ratio
+        return self.by_weight.get(metric, {}).get(weight, math.nan)
+
+    def _merge_layers(self, later: "Window") -> None:
+        for site, stats in later.layers.items():
+            if site in self.layers:
+                self.layers[site].merge(stats)
+            else:
+                self.layers[site] = stats
+        for name, heads in later.heads.items():
+            if name not in self.heads:
+                self.heads[name] = heads
+            elif len(self.heads[name].queries) == len(heads.queries):  # as many heads as before
+                self.heads[name].merge(heads)
+        self.output_gradient.merge(later.output_gradient)
+
+    def _merge_weights(self, later: "Window") -> None:
+        """The first measurement of each weight stands. Only its other shards are added."""
+        for metric, later_norms in later.weight_norms.items():
+            known_norms = self.weight_norms.setdefault(metric, {})
+            for name, norm in later_norms.items():
+                known_norms[name] = known_norms.get(name, norm).merged(norm)
+        for name, update in later.updates.items():
+            self.updates[name] = self.updates.get(name, update).merged(update)
+        self.by_weight = later.by_weight | self.by_weight

@@ -12,21 +12,28 @@ from actlab.errors import printable
 from actlab.recording import Frame, Setup
 from actlab.run import Run
 
-SHOWN_LAYERS, SHOWN_UNITS = 8, 12
-LOGGED = (
+SHOWN_LAYERS = 8  # whose dead units the summary lists
+SHOWN_UNITS = 12  # listed for each of those layers
+
+# The metrics that `on_frame` is given.
+OVERALL_SCALARS = ("loss", "score", "lr", "val_loss", "val_score")
+LAYER_SCALARS = (
     "sparsity", "dead", "stuck", "saturated", "dormant", "act_mean", "act_std", "act_max",
     "grad_norm", "pre_grad_rms", "weight_norm", "update_ratio", "rank",
 )  # fmt: skip
+
 DRAWING_SHARE = 0.02  # of the time, at most, goes on redrawing a notebook
+MAX_REDRAW_SECONDS = 30  # between two redraws, however slow they are
 
 
 def say(text: str) -> None:
-    """To stderr, clear of the user's results."""
+    """Print to stderr, clear of the user's results."""
     with suppress(OSError, ValueError):  # a closed pipe is no reason to end training
         print(printable(text), file=sys.stderr, flush=True)
 
 
 def summary(run: Run) -> str:
+    """Return the text that is printed when a run ends."""
     diagnosis = run.diagnosis
     lines = [f"Activation Lab: {diagnosis.label}. {diagnosis.summary}"]
     for finding in diagnosis.findings:
@@ -34,59 +41,89 @@ def summary(run: Run) -> str:
             lines.append(f"  {finding.severity}: {finding.message}")
         if finding.advice:
             lines.append(f"    Advice (untried): {finding.advice}")
-    dead = [(layer, units) for layer, units in run.dead_units.items() if units]
-    for layer, units in dead[:SHOWN_LAYERS]:
-        more = f" and {len(units) - SHOWN_UNITS} more" * (len(units) > SHOWN_UNITS)
-        listed = f"unit{'s' * (len(units) > 1)} {', '.join(map(str, units[:SHOWN_UNITS]))}"
-        lines.append(f"  Dead in {layer}: {listed}{more}")
-    if len(dead) > SHOWN_LAYERS:
-        lines.append(f"  run.dead_units lists those of all {len(dead)} layers.")
+    lines += _dead_unit_lines(run)
     lines += [f"  Not observed: {sentence}" for sentence in run.recording.setup.unobserved]
     if run.folder:
         lines.append(f"  {commands(run.folder)}")
     return "\n".join(lines)
 
 
+def _dead_unit_lines(run: Run) -> list[str]:
+    damaged = [(layer, units) for layer, units in run.dead_units.items() if units]
+    lines = []
+    for layer, units in damaged[:SHOWN_LAYERS]:
+        noun = "units" if len(units) > 1 else "unit"
+        listed = ", ".join(map(str, units[:SHOWN_UNITS]))
+        if len(units) > SHOWN_UNITS:
+            listed += f" and {len(units) - SHOWN_UNITS} more"
+        lines.append(f"  Dead in {layer}: {noun} {listed}")
+    if len(damaged) > SHOWN_LAYERS:
+        lines.append(f"  run.dead_units lists those of all {len(damaged)} layers.")
+    return lines
+
+
 def commands(folder: Path) -> str:
+    """Return the sentence that says how to open the run in this folder."""
     return f"To see it, run `actlab` and open the Runs page, or `actlab report {folder.name}`."
 
 
 def scalars(setup: Setup, frame: Frame) -> dict[str, float]:
-    """Finite numbers, under names such as "loss" and "dead/fc1" that every logger accepts."""
-    found = {name: frame.value(name) for name in ("loss", "score", "lr", "val_loss", "val_score")}
-    for measure in (name for name in LOGGED if name in frame.layers):
-        named = zip(setup.layers, frame.layers[measure], strict=True)
-        found |= {f"{measure}/{layer.name}": value for layer, value in named}
-    start = 0
-    for layer in setup.attention if frame.heads else ():
-        own, start = slice(start, start + layer.heads), start + layer.heads
-        found[f"entropy/{layer.name}"] = frame.heads["entropy"][own].mean()
-        found[f"max_logit/{layer.name}"] = frame.heads["max_logit"][own].max()
-    plain = {re.sub(r"[^\w./-]+", "_", name).strip("_"): value for name, value in found.items()}
-    return {name: float(value) for name, value in plain.items() if math.isfinite(value)}
+    """Return a frame's finite numbers for a logger, under names such as "loss" and "dead/fc1"."""
+    values = {metric: frame.value(metric) for metric in OVERALL_SCALARS}
+    for metric in LAYER_SCALARS:
+        if metric in frame.layers:
+            for layer, value in zip(setup.layers, frame.layers[metric], strict=True):
+                values[f"{metric}/{layer.name}"] = value
+    if frame.heads:
+        values |= _attention_scalars(setup, frame)
+    by_safe_name = {_safe_name(name): value for name, value in values.items()}
+    return {name: float(value) for name, value in by_safe_name.items() if math.isfinite(value)}
+
+
+def _attention_scalars(setup: Setup, frame: Frame) -> dict[str, float]:
+    values = {}
+    first_head = 0  # a frame has the heads of all layers end to end
+    for layer in setup.attention:
+        heads = slice(first_head, first_head + layer.heads)
+        values[f"entropy/{layer.name}"] = frame.heads["entropy"][heads].mean()
+        values[f"max_logit/{layer.name}"] = frame.heads["max_logit"][heads].max()
+        first_head += layer.heads
+    return values
+
+
+def _safe_name(name: str) -> str:
+    """Replace the characters that some loggers refuse, such as the brackets of "fc[0:64]"."""
+    return re.sub(r"[^\w./-]+", "_", name).strip("_")
 
 
 def in_notebook() -> bool:
-    module = sys.modules.get("IPython")
-    return hasattr(module and module.get_ipython(), "kernel")
+    """Whether this is a Jupyter kernel. If it is, IPython has been imported already."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 class Display:
-    """A run's report in a notebook, redrawn in place."""
+    """A run's report in a notebook, which is redrawn in place as the run goes on."""
 
     def __init__(self, run: Run) -> None:
         from IPython.display import display
 
-        self._handle: Any = display(self._drawn(run), raw=True, display_id=True)
-        self._due = 0.0
+        self._handle: Any = display(_rendered(run), raw=True, display_id=True)
+        self._next_redraw = 0.0  # on the clock of `time.monotonic`
 
     def update(self, run: Run) -> None:
+        """Redraw, unless the last redraw was too recent. A run that has ended is always drawn."""
         began = time.monotonic()
-        if self._handle and (began >= self._due or run.status != "running"):
-            self._handle.update(self._drawn(run), raw=True)
-            self._due = began + min((time.monotonic() - began) / DRAWING_SHARE, 30)
+        too_soon = run.status == "running" and began < self._next_redraw
+        if too_soon or not self._handle:
+            return
+        self._handle.update(_rendered(run), raw=True)
+        drawing_seconds = time.monotonic() - began
+        self._next_redraw = began + min(drawing_seconds / DRAWING_SHARE, MAX_REDRAW_SECONDS)
 
-    def _drawn(self, run: Run) -> dict[str, str]:
-        from actlab.report import html  # the charts take half a second to import
 
-        return {"text/html": html.embedded(html.page(run)), "text/plain": repr(run)}
+def _rendered(run: Run) -> dict[str, str]:
+    """Return the report by MIME type, as IPython's `display` takes it."""
+    from actlab.report import html  # the charts take half a second to import
+
+    return {"text/html": html.embedded(html.page(run)), "text/plain": repr(run)}
