@@ -10,7 +10,8 @@ import json
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
@@ -102,46 +103,18 @@ class ScriptWatcher:
         reporting_backward = _followed_by(backward, on_backward)
         torch.autograd.backward = reporting_backward
 
-    def finish(self) -> None:
-        """This runs at exit, after the script's threads have ended."""
-        has_crashed = hasattr(sys, "last_value")
-        if self._discovery:
-            self._tell(lambda discovery: self._close_runs(discovery, has_crashed))
-        elif self._is_active and not has_crashed:
-            self._say_nothing_was_trained()
-        self._has_finished = True
-
     @property
     def _is_active(self) -> bool:
         """The script's forked children are left alone."""
         return not self._has_finished and os.getpid() == self._process
 
-    def _say_nothing_was_trained(self) -> None:
-        name = Path(self._options["script"]).name
-        print(
-            f"Activation Lab saw no torch.nn.Module being trained in {name}.", file=sys.__stderr__
-        )
-
-    def _close_runs(self, discovery: "Discovery", has_crashed: bool) -> None:
-        runs = discovery.finish(stopped=has_crashed)
-        if not discovery.saw_training:
-            self._say_nothing_was_trained()
-        was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-        if self._options["handover_file"] and not was_interrupted:
-            from actlab.launch import handover
-
-            handover.write(runs, Path(self._options["handover_file"]))
-
     def _tell(self, action: Callable[["Discovery"], None]) -> None:
-        """Nothing that goes wrong here may reach the script."""
         if not self._is_active:
             return
-        try:
+        with _errors_reported():
             with self._lock:
                 self._discovery = self._discovery or self._start_discovery()
             action(self._discovery)
-        except Exception as error:
-            print(f"Activation Lab: {error}. The script is not affected.", file=sys.__stderr__)
 
     def _start_discovery(self) -> "Discovery":
         from actlab.watching.discovery import Discovery
@@ -154,6 +127,36 @@ class ScriptWatcher:
         """`valuerefs` takes a snapshot, so other threads can go on making modules."""
         modules = [reference() for reference in self._modules.valuerefs()]
         return [module for module in modules if module is not None]
+
+    def finish(self) -> None:
+        """This runs at exit, after the script's threads have ended."""
+        if not self._is_active:
+            return
+        self._has_finished = True
+        uncaught = getattr(sys, "last_value", None)
+        discovery, handover_file = self._discovery, self._options["handover_file"]
+        with _errors_reported():
+            runs = discovery.finish(stopped=uncaught is not None) if discovery else []
+            if uncaught is None and not (discovery and discovery.saw_training):
+                name = Path(self._options["script"]).name
+                _say(f"Activation Lab saw no torch.nn.Module being trained in {name}.")
+            if runs and handover_file and not isinstance(uncaught, KeyboardInterrupt):
+                from actlab.launch import handover
+
+                handover.write(runs, Path(handover_file))
+
+
+@contextmanager
+def _errors_reported() -> Iterator[None]:
+    """Nothing that goes wrong in our code may reach the script."""
+    try:
+        yield
+    except Exception as error:
+        _say(f"Activation Lab: {error}. The script is not affected.")
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.__stderr__)
 
 
 def _followed_by(function: Callable, follower: Callable) -> Callable:
