@@ -118,8 +118,11 @@ import torch
 torch.manual_seed(0), torch.set_num_threads(1)
 gc.get_objects = None
 
+NEVER_CLOSED = open("never_closed.txt", "w")
+
 class Net(torch.nn.Sequential):
-    pass
+    def forward(self, x, attention_mask=None):
+        return super().forward(x) if NEVER_CLOSED else None
 
 model = copy.deepcopy(Net(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 3)))
 try:
@@ -135,6 +138,7 @@ def train_after_the_main_thread():
         torch.nn.functional.cross_entropy(model(x), x[:, :3].argmax(1)).backward()
         optimizer.step()
     torch.save(model.state_dict(), "in_thread.pt")
+    NEVER_CLOSED.write('done')
     import pickle
     print(type(pickle.loads(pickle.dumps(model))), sorted(os.environ))
 

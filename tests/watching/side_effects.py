@@ -355,7 +355,9 @@ def describe(value, seen):
         return [describe(part, seen) for part in value]
     if isinstance(value, nn.Module | Memory) and id(value) not in seen:
         seen.add(id(value))
-        return describe(vars(value), seen)
+        # While a model is watched, its calls are reported through this private slot of PyTorch's.
+        attributes = {k: v for k, v in vars(value).items() if k != "_compiled_call_impl"}
+        return describe(attributes, seen)
     return type(value).__name__
 
 

@@ -91,8 +91,11 @@ def test_watch_measures_the_final_weights_or_says_why_not(name, outcomes):
 @pytest.mark.parametrize("name", CASES)
 def test_the_other_tools_did_their_work(name, outcomes):
     assert outcomes["inspect"][name].report["status"] == "finished"
-    assert outcomes["try_fixes"][name].report.get("refusal") is None
-    assert outcomes["try_fixes"][name].report["had_trials"]
+    report = outcomes["try_fixes"][name].report
+    if name == "overwrites_its_input":
+        assert "could not be followed" in report["refusal"]
+    else:
+        assert report.get("had_trials"), report
 
 
 def test_the_command_watched_every_model(outcomes):

@@ -135,6 +135,9 @@ class ScriptWatcher:
         self._has_finished = True
         uncaught = getattr(sys, "last_value", None)
         discovery, handover_file = self._discovery, self._options["handover_file"]
+        # PyTorch's classes keep this object alive for good. If it held on to the runs, and through
+        # them to the script's globals, a file that the script left open would never be flushed.
+        self._discovery = None
         with _errors_reported():
             runs = discovery.finish(stopped=uncaught is not None) if discovery else []
             if uncaught is None and not (discovery and discovery.saw_training):

@@ -58,6 +58,7 @@ class Discovery:
 
     def finish(self, *, stopped: bool) -> list[WatchedRun]:
         """Close every run, once the script has ended. Returns those that can be given fixes."""
+        new_run_listeners.clear()
         # A run that has ended early was replaced by the script's own call of `watch`.
         self._script_watches_too |= any(run.status != "running" for run in self.runs)
         for run in [*self.runs, *self._runs_to_fix]:
