@@ -19,6 +19,7 @@ from actlab.isolation.copies import Blueprint, model_copy
 
 logged = []
 SHIFT = torch.ones(4)
+MASKS = {"fc": torch.tensor([1.0, 0, 1, 0])}
 
 
 def shift_input(module, args):
@@ -27,6 +28,14 @@ def shift_input(module, args):
 
 def silence_unit(module, args, output):
     output[:, 0] = 0
+
+
+def mask_in_place(module, args, output):
+    output *= MASKS["fc"]
+
+
+def masked(output):
+    return output * MASKS["fc"]
 
 
 def scale_by(factor, module, args, output):
@@ -49,6 +58,11 @@ def save_output(module, args, output):
         lambda layer: layer.register_forward_hook(silence_unit),
         lambda layer: layer.register_forward_hook(partial(scale_by, 3)),
         lambda layer: layer.register_forward_hook(lambda _, x, y: torch.tanh(y)),
+        lambda layer: layer.register_forward_hook(mask_in_place),
+        lambda layer: layer.register_forward_hook(lambda _, x, y: y * MASKS["fc"]),
+        lambda layer: layer.register_forward_hook(lambda _, x, y: y.mul(MASKS["fc"])),
+        lambda layer: layer.register_forward_hook(lambda _, x, y: torch.mul(y, MASKS["fc"])),
+        lambda layer: layer.register_forward_hook(lambda _, x, y: masked(y)),
         lambda layer: prune.l1_unstructured(layer, "weight", 0.5),
         nn.utils.spectral_norm,
     ],
@@ -65,7 +79,17 @@ def test_a_hook_that_changes_values_is_part_of_the_copy(attach):
 
 
 @pytest.mark.parametrize(
-    "hook", [log_output, save_output, lambda *_: logged.append(1), lambda *_: print("hello")]
+    "hook",
+    [
+        log_output,
+        save_output,
+        lambda *_: logged.append(1),
+        lambda *_: print("hello"),
+        lambda *args: log_output(*args),
+        lambda _, x, y: torch.save(y, "output.pt"),
+        lambda _, x, y: logged.append(y) or None,
+        lambda _, x, y: y.ndim and print(y),
+    ],
 )
 def test_a_hook_that_only_looks_is_left_out(hook):
     layer = nn.Linear(4, 4)

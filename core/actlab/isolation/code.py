@@ -31,6 +31,8 @@ CHANGING_METHODS = frozenset({
     "append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "popleft",
     "popitem", "remove", "discard", "clear", "sort", "reverse",
 })  # fmt: skip
+VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")
+COMPUTING = ("BINARY_", "UNARY_", "BUILD_")  # instructions that make a new value of others
 STORES_INTO_OBJECT = {"STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "DELETE_ATTR", "DELETE_SUBSCR"}
 
 
@@ -81,31 +83,60 @@ def returns_a_value(code: CodeType) -> bool:
     return False
 
 
+def variable_behind_returned_call(code: CodeType) -> str | None:
+    """For a lambda that ends in a call, such as `log.append(x)`, return "log"."""
+    instructions = list(dis.get_instructions(code))
+    calls = [each for each in instructions if each.opname.startswith("CALL")]
+    after_last_call = instructions[instructions.index(calls[-1]) + 1 :] if calls else instructions
+    if not calls or any(each.opname.startswith(COMPUTING) for each in after_last_call):
+        return None
+    last = calls[-1]
+    for instruction in instructions:
+        if instruction.opname.startswith(VARIABLE_LOADS) and _start_of(instruction) == _start_of(
+            last
+        ):
+            return _variable_of(instruction)
+    return None
+
+
 @lru_cache(maxsize=1024)
-def changed_outer_names(code: CodeType) -> frozenset[str]:
-    """Return the global and enclosing variables that some code assigns to, or changes in place.
+def changed_variables(code: CodeType) -> frozenset[str]:
+    """Return the variables whose objects some code changes, and the outer ones that it assigns to.
 
     For `log.append(x)`, `cache[key] = x` and `Net.calls += 1`, those are log, cache and Net. The
     variable behind such a change is the one that starts at the same place in the source.
     """
     changed = set()
-    outer_name_at: dict[tuple, str] = {}
+    variable_at: dict[tuple, str] = {}
     for instruction in dis.get_instructions(code):
-        operation, name, span = instruction.opname, instruction.argval, instruction.positions
-        start = (span.lineno, span.col_offset) if span else ()
-        is_outer = operation.endswith("_GLOBAL") or (
-            operation.endswith("_DEREF") and name in code.co_freevars
-        )
-        if is_outer and operation.startswith("LOAD"):
-            outer_name_at[start] = name
-        elif is_outer:
-            changed.add(name)
-        elif start in outer_name_at and _changes_its_object(instruction):
-            changed.add(outer_name_at[start])
+        operation, start = instruction.opname, _start_of(instruction)
+        if operation.startswith(VARIABLE_LOADS):
+            variable_at[start] = _variable_of(instruction)
+        elif operation in ("STORE_GLOBAL", "STORE_DEREF"):
+            changed.add(instruction.argval)
+        elif start in variable_at and _changes_its_object(instruction):
+            changed.add(variable_at[start])
     return frozenset(changed)
 
 
+def changed_outer_variables(code: CodeType) -> frozenset[str]:
+    """Return those of `changed_variables` that are global, or belong to an enclosing function."""
+    return changed_variables(code).difference(code.co_varnames, code.co_cellvars)
+
+
+def _start_of(instruction: dis.Instruction) -> tuple:
+    span = instruction.positions
+    return (span.lineno, span.col_offset) if span else ()
+
+
+def _variable_of(instruction: dis.Instruction) -> str:
+    """From Python 3.13 on, one instruction may load two variables. It starts at the first."""
+    return instruction.argval[0] if isinstance(instruction.argval, tuple) else instruction.argval
+
+
 def _changes_its_object(instruction: dis.Instruction) -> bool:
+    if instruction.opname == "BINARY_OP":
+        return instruction.argrepr.endswith("=")  # such as `*=`
     if instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
         return instruction.opname in STORES_INTO_OBJECT
     name = instruction.argval

@@ -149,7 +149,7 @@ class _Warden:
             self.may_have_drawn |= "random" in frame.f_code.co_name
             return
         self.may_have_drawn |= _uses_random_library(frame)
-        for name in sorted(code.changed_outer_names(frame.f_code)):
+        for name in sorted(code.changed_outer_variables(frame.f_code)):
             if self._outlasts_pass(name, frame):
                 self._stop(CHANGES_VARIABLE.format(name))
         self._inner_code.update(code.with_nested_code(frame.f_code))

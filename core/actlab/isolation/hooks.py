@@ -43,15 +43,14 @@ class HookFilter:
                     self._attribute_ids.update(map(id, value))
 
     def keeps(self, hook: Callable) -> bool:
-        """Keep a hook that came with the model's library, that replaces a value, or that can
+        """Keep a hook that came with the model's library, that changes a value, or that can
         reach nothing but the model. Any other is there to look, and is left out."""
         function, bound_values = _unwrapped(hook)
         if not isinstance(function, FunctionType):
             return False
         if code.is_library_code(function.__code__) and _package_of(function) in self._packages:
             return True
-        # A lambda returns something even if it only logs, so for one that proves nothing.
-        if function.__name__ != "<lambda>" and code.returns_a_value(function.__code__):
+        if _returns_a_value(function) or _overwrites_a_tensor(function):
             return True
         return all(self._stays_inside(value, set()) for value in [function, *bound_values])
 
@@ -83,6 +82,26 @@ def _unwrapped(hook: Any) -> tuple[Any, list[Any]]:
     return type(hook).__call__, [hook]
 
 
+def _returns_a_value(function: FunctionType) -> bool:
+    """A lambda returns whatever its last call returns. So that call has to be looked at."""
+    is_lambda = function.__name__ == "<lambda>"
+    name = code.variable_behind_returned_call(function.__code__) if is_lambda else None
+    if name is None or name in function.__code__.co_varnames:  # as in `output.clamp(limit)`
+        return code.returns_a_value(function.__code__)
+    called = (function.__globals__ | code.closure_of(function)).get(name)
+    if isinstance(called, FunctionType):
+        return code.returns_a_value(called.__code__)
+    is_arithmetic = isinstance(called, nn.Module) or _package_of(called) in ARITHMETIC_PACKAGES
+    return is_arithmetic and code.OUTPUT_FUNCTIONS.isdisjoint(function.__code__.co_names)
+
+
+def _overwrites_a_tensor(function: FunctionType) -> bool:
+    """Whether a hook changes one of its last two arguments in place: its inputs or its output."""
+    required = function.__code__.co_argcount - len(function.__defaults__ or ())
+    arguments = function.__code__.co_varnames[:required]
+    return not code.changed_variables(function.__code__).isdisjoint(arguments[1:][-2:])
+
+
 def _package_of(value: Any) -> str:
     name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
     return str(name).partition(".")[0]
@@ -94,7 +113,7 @@ def _writes_output_or_variables(function: FunctionType) -> bool:
         return True
     # A changed container or module is judged as a value. Here, only counters are looked for.
     variables = function.__globals__ | code.closure_of(function)
-    changed = code.changed_outer_names(function.__code__)
+    changed = code.changed_outer_variables(function.__code__)
     return any(isinstance(variables.get(name), int | float | str | None) for name in changed)
 
 
