@@ -18,10 +18,15 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from testbed import plain
 
-PAD, CLS, MASK, WORDS = 0, 1, 2, 43  # four topics of ten words follow the three special tokens
+PAD = 0
+CLS = 1
+MASK = 2
+WORDS = 43  # Four topics of ten words follow the three special tokens.
 
 
 class Data(NamedTuple):
+    """Training and validation examples."""
+
     x: Tensor
     y: Tensor
     x_val: Tensor
@@ -40,8 +45,8 @@ class Data(NamedTuple):
 
 def split(x: Tensor, y: Tensor) -> Data:
     """Hold out a random fifth."""
-    held, kept = torch.randperm(len(x)).tensor_split([len(x) // 5])
-    return Data(x[kept], y[kept], x[held], y[held])
+    validation, training = torch.randperm(len(x)).tensor_split([len(x) // 5])
+    return Data(x[training], y[training], x[validation], y[validation])
 
 
 def digits(classes: range = range(10), images: bool = False) -> Data:
@@ -70,8 +75,8 @@ def clusters(shares: Tensor, rows: int, features: int, noise: float) -> Data:
 def friedman(rows: int, noise: float) -> Data:
     """Friedman's first problem: five of ten inputs matter. The signal's deviation is about 1."""
     x = torch.rand(rows, 10)
-    a, b, c, d, e = x.T[:5]
-    y = (10 * (math.pi * a * b).sin() + 20 * (c - 0.5) ** 2 + 10 * d + 5 * e - 14.4) / 4.9
+    x1, x2, x3, x4, x5 = x.T[:5]
+    y = (10 * (math.pi * x1 * x2).sin() + 20 * (x3 - 0.5) ** 2 + 10 * x4 + 5 * x5 - 14.4) / 4.9
     return split(x, (y + noise * torch.randn(rows))[:, None]).standardised()
 
 
@@ -131,6 +136,8 @@ def conv_norm(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
 
 
 class BasicBlock(nn.Module):
+    """A ResNet block, with an in-place ReLU and an in-place addition as in torchvision."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.first, self.second = conv_norm(width, width), conv_norm(width, width)
@@ -151,6 +158,8 @@ def resnet(outputs: int, width: int = 8) -> nn.Sequential:
 
 
 class Skip(nn.Sequential):
+    """Modules with a skip connection round them."""
+
     def forward(self, x: Tensor) -> Tensor:
         return x + super().forward(x)
 
@@ -178,6 +187,8 @@ def small_normal(module: nn.Module) -> None:
 
 
 class BertLayer(nn.Module):
+    """An encoder layer that normalises after each addition."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention, self.attention_norm = Attention(width), nn.LayerNorm(width)

@@ -9,7 +9,7 @@ import math
 import os
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 
 import torch
 from torch import nn
@@ -52,6 +52,38 @@ def pasted(case: Case, code: str) -> float | None:
         return -math.inf
 
 
+def examine(case: Case, *, watched: bool, list_fixes: bool) -> dict[str, bool]:
+    """Tries fixes for one case and prints the result.
+
+    Returns whether it was cured, under each of the groups that it counts in.
+    """
+    run = sick_run(case, watched)
+    began = time.perf_counter()
+    fixes = actlab.try_fixes(run, progress=lambda done, total: None)
+    seconds = time.perf_counter() - began
+    best = fixes[0]
+    setup = case.make(NEW_SEED, True)
+    score = setup.test(actlab.train(task_of(setup).replace(**best.changes)).model())
+    cured = score >= case.cured_at
+    pasted_score = pasted(case, best.code)
+    print(
+        f"{'cured ' if cured else 'MISSED'} {case.name}: {case.fault} → {run.verdict} → "
+        f"{best.label}{'' if best.works else ' (not proven)'}; {score:.2f} for "
+        f"{case.cured_at}, pasted {pasted_score and round(pasted_score, 2)}, {seconds:.0f} s",
+        flush=True,
+    )
+    if list_fixes:
+        for fix in fixes:
+            print(f"    {fix.val_score:.3f} {fix.works} {fix.verdict} {fix.label} {fix.note}")
+
+    cured_by_group = {case.build: cured, "cases": cured}
+    if best.works:
+        cured_by_group["claimed"] = cured
+    if pasted_score is not None:
+        cured_by_group["pasted"] = pasted_score >= case.cured_at
+    return cured_by_group
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("cases", choices=["tuning", "held_out"])
@@ -60,30 +92,17 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     os.environ["ACTLAB_HOME"] = tempfile.mkdtemp()
     torch.set_num_threads(1)
-    counts, cases = (
-        Counter[str](),
-        importlib.import_module(f"benchmarks.cases.sick_models.{options.cases}"),
-    )
-    for case in (c for c in cases.CASES if c.name in (options.names or [c.name])):
-        run, began = sick_run(case, options.watch), time.perf_counter()
-        fixes = actlab.try_fixes(run, progress=lambda done, total: None)
-        seconds, best, setup = time.perf_counter() - began, fixes[0], case.make(NEW_SEED, True)
-        score = setup.test(actlab.train(task_of(setup).replace(**best.changes)).model())
-        cured, by_hand = score >= case.cured_at, pasted(case, best.code)
-        counts.update([case.build, "cases"] + [f"{case.build} cured", "cured"] * cured)
-        counts.update(["claimed"] * best.works + ["claimed cured"] * (best.works and cured))
-        if by_hand is not None:
-            counts.update(["pasted"] + ["pasted cured"] * (by_hand >= case.cured_at))
-        print(
-            f"{'cured ' if cured else 'MISSED'} {case.name}: {case.fault} → {run.verdict} → "
-            f"{best.label}{'' if best.works else ' (not proven)'}; {score:.2f} for "
-            f"{case.cured_at}, pasted {by_hand and round(by_hand, 2)}, {seconds:.0f} s",
-            flush=True,
-        )
-        for fix in fixes if options.names else ():
-            print(f"    {fix.val_score:.3f} {fix.works} {fix.verdict} {fix.label} {fix.note}")
-    for group in [name for name in counts if "cured" not in name]:
-        print(f"{group}: {counts[f'{group} cured'.removeprefix('cases ')]} of {counts[group]}")
+    cases = importlib.import_module(f"benchmarks.cases.sick_models.{options.cases}").CASES
+    if options.names:
+        cases = [case for case in cases if case.name in options.names]
+
+    results_by_group = defaultdict(list)
+    for case in cases:
+        cured_by_group = examine(case, watched=options.watch, list_fixes=bool(options.names))
+        for group, cured in cured_by_group.items():
+            results_by_group[group].append(cured)
+    for group, results in results_by_group.items():
+        print(f"{group}: {sum(results)} of {len(results)}")
 
 
 if __name__ == "__main__":

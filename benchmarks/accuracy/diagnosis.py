@@ -41,6 +41,7 @@ def flickers(run: actlab.Run) -> bool:
 
 
 def examine(case: Case, options: argparse.Namespace) -> dict[str, Any]:
+    """Trains one case, and returns its row: the `right` verdict, the one `given`, and the rest."""
     experiment = actlab.Experiment(**case["settings"], seed=options.seed)
     if options.watch:
         run = watch_settings(case["settings"], options.seed)
@@ -55,7 +56,8 @@ def examine(case: Case, options: argparse.Namespace) -> dict[str, Any]:
     if options.fixes and right in SICK:
         top = actlab.try_fixes(run)[0]
         again = [experiment.replace(**top.changes, seed=options.seed + n) for n in NEW_SEEDS]
-        scores = [own.history.val_score.iloc[-1] for own in train_together(again, 2, bare=True)]
+        retrained = train_together(again, 2, bare=True)
+        scores = [fixed_run.history.val_score.iloc[-1] for fixed_run in retrained]
         cures = [score >= case["cured_at"] for score in scores]
         row |= {"fix": top.label, "score": scores[0], "cured": cures[0], "cures": cures}
         row |= {"touches": bool(top.changes.keys() & case["fault"]), "size": len(top.changes)}
@@ -63,6 +65,7 @@ def examine(case: Case, options: argparse.Namespace) -> dict[str, Any]:
 
 
 def share(name: str, flags: pd.Series) -> None:
+    """Prints how many of the flags are true."""
     if len(flags):
         print(f"{name}: {flags.astype(bool).sum()} of {len(flags)}, {flags.mean():.1%}")
 

@@ -18,12 +18,14 @@ from actlab.engine.training import Training
 
 WIDTH = 500
 BIAS_VARIANCE = 0.05
-SETTLED = 10  # layers, after which the size of a tanh network's signal no longer changes
+SETTLING_LAYERS = 10  # After these, the size of a tanh network's signal no longer changes
 
 
 @dataclass(frozen=True)
 class Figure:
-    what: str
+    """A published number, beside ours."""
+
+    title: str
     theirs: float
     ours: float
     tolerance: float  # how far sampling and finite width may move ours
@@ -42,7 +44,7 @@ def gaussian(folder: Path) -> actlab.Experiment:
 
 
 def by_layer(base: actlab.Experiment, measure: str, seeds: int, **changes: Any) -> np.ndarray:
-    """(seeds, layers)"""
+    """Returns one measure of an untrained network, with the shape (seeds, layers)."""
     runs = (actlab.train(base.replace(seed=seed, **changes)) for seed in range(seeds))
     return np.array([run.layers[measure] for run in runs])
 
@@ -64,12 +66,12 @@ def signal_by_layer(base: actlab.Experiment, seeds: int = 10) -> Iterator[Figure
     tanh = base.replace(activation="tanh", init="normal")
     small = by_layer(tanh, "act_std", seeds, init_scale=0.01).mean(0)
     for layer, theirs in enumerate((0.213, 0.0476, 0.0106)):
-        what = f"Output std: tanh, weights of std 0.01, layer {layer + 1}"
-        yield Figure(what, theirs, small[layer], 0.02 * theirs)
-    large, he = (by_layer(own, "act_std", seeds).mean(0) for own in (tanh, base))
+        title = f"Output std: tanh, weights of std 0.01, layer {layer + 1}"
+        yield Figure(title, theirs, small[layer], 0.02 * theirs)
+    large, he = (by_layer(network, "act_std", seeds).mean(0) for network in (tanh, base))
     for layer in (1, 10):
-        what = f"Output std: tanh, weights of std 1, layer {layer}"
-        yield Figure(what, 0.982, large[layer - 1], 0.002)
+        title = f"Output std: tanh, weights of std 1, layer {layer}"
+        yield Figure(title, 0.982, large[layer - 1], 0.002)
     # Each ReLU layer multiplies the size by a random factor of about 1 ± 1.1 / √width.
     for layer in (1, 10):
         spread = 0.826 * math.sqrt(1.25 * layer / WIDTH / seeds)
@@ -104,7 +106,7 @@ def _growth(experiment: actlab.Experiment) -> float:
         for layer in training.spec.views(training.population.params)[:-1]:
             layer["bias"].normal_(0, BIAS_VARIANCE**0.5, generator=generator)
     training.advance()
-    sizes = training.members[0].recording.by_layer("pre_grad_rms")[0, SETTLED:]
+    sizes = training.members[0].recording.by_layer("pre_grad_rms")[0, SETTLING_LAYERS:]
     return math.log(sizes[0] / sizes[-1]) / (len(sizes) - 1)
 
 
@@ -136,7 +138,9 @@ def main() -> None:
         base = gaussian(Path(folder))
         for figure in (figure for check in CHECKS for figure in check(base)):
             numbers = f"{figure.theirs:.4g} | {figure.ours:.4g} | ±{figure.tolerance:.2g}"
-            print(f"| {figure.what} | {numbers} | {'yes' if figure.agrees else 'no'} |", flush=True)
+            print(
+                f"| {figure.title} | {numbers} | {'yes' if figure.agrees else 'no'} |", flush=True
+            )
 
 
 if __name__ == "__main__":

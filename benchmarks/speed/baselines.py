@@ -27,11 +27,11 @@ from testbed import plain
 CORES = loky.cpu_count()
 
 Job = Callable[[], object]
-Members = Sequence[plain.Settings]
+Members = Sequence[plain.Settings]  # One network to train for each.
 
 
 def loops(members: Members, *, frames: int, fused: bool, tensorboard: bool = False) -> None:
-    """One after another. With no frames, they log nothing."""
+    """Trains the networks one after another. With 0 `frames`, they log nothing."""
     for settings in members:
         log: list[tuple[str, float, int]] = []
         with ExitStack() as stack:
@@ -63,7 +63,9 @@ def _loop(settings: plain.Settings, frames: int, fused: bool, record: Callable[.
             for layer, activation in enumerate(model[1::2]):
                 hooks.enter_context(activation.register_forward_hook(partial(hook, layer, step)))
             record("loss", F.cross_entropy(model(x[:EVAL_ROWS]), y[:EVAL_ROWS]).item(), step)
-        for layer, linear in enumerate(model[:-1:2] if step else ()):
+        if step == 0:  # There is no gradient yet.
+            return
+        for layer, linear in enumerate(model[:-1:2]):
             record(f"gradient/{layer}", linear.weight.grad.norm().item(), step)
 
     due = set(frame_steps(settings["steps"], frames) if frames else ())
@@ -81,21 +83,22 @@ def _loop(settings: plain.Settings, frames: int, fused: bool, record: Callable[.
 def ensemble(members: Members, *, frames: int, size: int, fused: bool) -> None:
     """`torch.func.vmap` over stacked networks, `size` at a time, each with its own rate."""
     for start in range(0, len(members), size):
-        _ensemble([plain.DEFAULTS | own for own in members[start : start + size]], frames, fused)
+        chunk = [plain.DEFAULTS | settings for settings in members[start : start + size]]
+        _ensemble(chunk, frames, fused)
 
 
 def _ensemble(members: list[plain.Settings], frames: int, fused: bool) -> None:
     first = members[0]
     x, y, _, _ = plain.rows(first, 0)
-    models = [plain.untrained(own, own.get("seed", 0)) for own in members]
+    models = [plain.untrained(settings, settings.get("seed", 0)) for settings in members]
     params, _ = torch.func.stack_module_state(models)
     skeleton = copy.deepcopy(models[0]).to("meta")
     forward = torch.vmap(partial(torch.func.functional_call, skeleton), in_dims=(0, None))
-    rates = torch.tensor([own["lr"] for own in members])
-    shared = bool((rates == rates[0]).all())
+    rates = torch.tensor([settings["lr"] for settings in members])
+    same_rate = bool((rates == rates[0]).all())
     # With differing rates, the optimizer writes its step into zeros, which are then scaled.
-    targets = [own if shared else torch.zeros_like(own) for own in params.values()]
-    optimizer = torch.optim.Adam(targets, lr=first["lr"] if shared else 1.0, fused=fused)
+    targets = [param if same_rate else torch.zeros_like(param) for param in params.values()]
+    optimizer = torch.optim.Adam(targets, lr=first["lr"] if same_rate else 1.0, fused=fused)
 
     def gradients(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
         logits = forward(params, x)
@@ -115,7 +118,8 @@ def _ensemble(members: list[plain.Settings], frames: int, fused: bool) -> None:
                 outputs += [zero.float().mean((1, 2)), zero.all(1).float().mean(1)]
                 outputs += [hidden.mean((1, 2)), hidden.std((1, 2))]
         losses = F.cross_entropy(hidden.mT, y[:EVAL_ROWS].expand(len(hidden), -1), reduction="none")
-        norms = [own.grad.flatten(1).norm(dim=1) for own in targets[::2] if own.grad is not None]
+        weight_grads = [weight.grad for weight in targets[::2] if weight.grad is not None]
+        norms = [grad.flatten(1).norm(dim=1) for grad in weight_grads]
         return [*outputs, losses.mean(1), *norms]
 
     due = set(frame_steps(first["steps"], frames))
@@ -125,10 +129,11 @@ def _ensemble(members: list[plain.Settings], frames: int, fused: bool) -> None:
         for target, gradient in zip(targets, gradients(x[rows], y[rows]), strict=True):
             target.grad = gradient.contiguous()
         optimizer.step()
-        with torch.no_grad():
-            for own, change in () if shared else zip(params.values(), targets, strict=True):
-                own.addcmul_(change, rates.view(-1, *[1] * (own.ndim - 1)))
-                change.zero_()
+        if not same_rate:
+            with torch.no_grad():
+                for param, change in zip(params.values(), targets, strict=True):
+                    param.addcmul_(change, rates.view(-1, *[1] * (param.ndim - 1)))
+                    change.zero_()
         if step in due:
             log.append(frame())
 
@@ -136,28 +141,41 @@ def _ensemble(members: list[plain.Settings], frames: int, fused: bool) -> None:
 def at_its_best(
     job: Callable[..., None], members: Members, frames: int, tried: int = 256, **options: Sequence
 ) -> Job:
-    """`job` with the processes, threads, optimizer kernel and other options that are fastest in a
-    shorter trial of `tried` members, which has about the same share of frames."""
+    """Returns `job`, set up with the processes, threads and options that make it fastest.
+
+    Every combination is timed in a shorter trial of the first `tried` members, which takes about
+    the same share of frames. `options` lists the values to try for each of the job's keywords.
+    """
     steps = (plain.DEFAULTS | members[0])["steps"]
-    some = members[:tried]
-    short = 30 if len(some) > 100 else 100
-    trial = [own | {"steps": short} for own in some], frames and max(2, frames * short // steps)
-    layouts = [(1, CORES), (min(CORES, len(members)), 1)]  # of processes and threads
+    trial_steps = 30 if len(members[:tried]) > 100 else 100
+    trial_members = [settings | {"steps": trial_steps} for settings in members[:tried]]
+    trial_frames = max(2, frames * trial_steps // steps) if frames else 0
+
     options = {"fused": (False, True), **options}
-    candidates = [
-        partial(_spread, partial(job, **dict(zip(options, values, strict=True))), *layout)
-        for layout, *values in product(layouts, *options.values())
+    variants = [
+        partial(job, **dict(zip(options, values, strict=True)))
+        for values in product(*options.values())
     ]
-    if len(members) > 1:  # its processes are started beforehand, as ours are
-        _spread(candidates[0].args[0], CORES, 1, *trial)
-    times = side_by_side({str(n): partial(own, *trial) for n, own in enumerate(candidates)})
-    return partial(candidates[int(min(times, key=times.__getitem__))], members, frames)
+    layouts = [(1, CORES), (min(CORES, len(members)), 1)]  # processes, and threads in each
+    candidates = [
+        partial(_spread, variant, *layout) for layout, variant in product(layouts, variants)
+    ]
+    if len(members) > 1:  # Its processes are started beforehand, as ours are.
+        _spread(variants[0], CORES, 1, trial_members, trial_frames)
+    trials = {
+        str(index): partial(candidate, trial_members, trial_frames)
+        for index, candidate in enumerate(candidates)
+    }
+    times = side_by_side(trials)
+    fastest = int(min(times, key=times.__getitem__))
+    return partial(candidates[fastest], members, frames)
 
 
 def _spread(
-    job: Callable[..., None], processes: int, count: int, members: Members, frames: int
+    job: Callable[..., None], processes: int, thread_count: int, members: Members, frames: int
 ) -> None:
-    work = partial(_with_threads, partial(job, frames=frames), count)
+    """Shares the members out among the processes. With one process, the job runs in this one."""
+    work = partial(_with_threads, partial(job, frames=frames), thread_count)
     shares = [members[first::processes] for first in range(processes)]
     list((map if processes == 1 else _pool().map)(work, shares))
 

@@ -12,7 +12,7 @@ from benchmarks.speed.timing import heading, row
 from testbed import driver
 
 # Notes the time of every paint of every canvas, and of every key.
-SPY = """
+RECORD_PAINTS = """
 window.paints = [];
 const clear = CanvasRenderingContext2D.prototype.clearRect;
 CanvasRenderingContext2D.prototype.clearRect = function (...box) {
@@ -27,21 +27,21 @@ addEventListener("keydown", () => { window.pressed = performance.now(); }, true)
 """
 
 
-def spying(browser: Browser) -> Page:
+def page_that_records_paints(browser: Browser) -> Page:
     page = driver.new_page(browser)
-    page.add_init_script(SPY)
+    page.add_init_script(RECORD_PAINTS)
     return page
 
 
 def redraws(page: Page, seconds: float = 5) -> float:
-    """Of the sparsity chart, a second. Only paints that show a new step count."""
+    """Counts the sparsity chart's paints a second. Only those that show a new step count."""
     page.evaluate("paints.length = 0")
     page.wait_for_timeout(1000 * seconds)
     return len({p["step"] for p in page.evaluate("paints") if p["chart"] == "sparsity"}) / seconds
 
 
 def control_to_chart(page: Page, stops: int) -> float:
-    """From the key to the first paint of an earlier step, which is the new run's."""
+    """Times from the key to the first paint of an earlier step, which is the new run's."""
     page.wait_for_function("paints.at(-1)?.step > 30")
     driver.nudge(page, "set_lr", stops)
     first = "paints.find(p => p.at > pressed && p.chart == 'sparsity' && p.step < 30)"
@@ -50,7 +50,7 @@ def control_to_chart(page: Page, stops: int) -> float:
 
 
 def launch(browser: Browser, home: Path) -> float:
-    page, began = spying(browser), time.perf_counter()
+    page, began = page_that_records_paints(browser), time.perf_counter()
     with driver.serving(home) as server:
         page.goto(server.url)
         page.wait_for_function("paints.length > 0", polling=50)
@@ -60,7 +60,7 @@ def launch(browser: Browser, home: Path) -> float:
 
 
 def first_cells(page: Page) -> float:
-    """From asking for another map to its first cells."""
+    """Times from asking for another map to its first cells."""
     page.get_by_text("256 of 256 runs").wait_for()
     driver.nudge(page, "set_bias", 1)
     page.wait_for_function(
@@ -70,15 +70,15 @@ def first_cells(page: Page) -> float:
 
 
 def stress_test(page: Page) -> tuple[float, float]:
-    """From the menu, once the Lab's run has ended. The helper process has yet to start."""
+    """Times from the menu, once the Lab's run has ended. The helper process has yet to start."""
     page.locator("button:enabled", has_text="Try fixes").first.wait_for()
     page.get_by_role("link", name="Compare").click()
     began, times = time.perf_counter(), []
-    for seen in (
+    for condition in (
         "document.querySelector('button.al-cell')",
         r"/(\d+) of \1 runs/.test(document.body.innerText)",
     ):
-        page.wait_for_function(seen, polling=30)
+        page.wait_for_function(condition, polling=30)
         times.append(time.perf_counter() - began)
     return times[0], times[1]
 
@@ -88,7 +88,7 @@ def main(home: Path, browser: Browser, minutes: float) -> None:
     launches = [launch(browser, home) for _ in range(3)]
     row("launch to first chart", f"{statistics.median(launches):.1f} s")
     with driver.serving(home) as server:
-        page = spying(browser)
+        page = page_that_records_paints(browser)
         page.goto(server.url)
         waits = [control_to_chart(page, stops) for stops in (1, -1, 1, -1, 1, -1, 1)]
         row("control to the new run's first chart", f"{statistics.median(waits):.2f} s")
@@ -109,7 +109,7 @@ def main(home: Path, browser: Browser, minutes: float) -> None:
 
 def long_run(home: Path, browser: Browser, minutes: float) -> None:
     with driver.serving(home) as server:
-        page = spying(browser)
+        page = page_that_records_paints(browser)
         page.goto(server.url + "?steps=50000000")
         for part in range(1, 6):
             page.wait_for_timeout(minutes * 12_000)

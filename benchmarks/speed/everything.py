@@ -1,4 +1,4 @@
-"""Every feature through every door, at its usual size and ten times that.
+"""Times every feature from Python, the command line and a page, at two sizes.
 
 `python -m benchmarks.speed.everything`. The shapes are ones that nothing was tuned to. Commands
 include starting Python; pages are timed from opening the link, on a running server,
@@ -35,8 +35,8 @@ NETWORK: dict[str, Any] = {
     "width": 40,
     "activation": "gelu",
 }
-EXPORTS = {"html": "Report", "csv": "Layer table", "json": "Results", "zip": "Everything"}
-SCRIPT = """
+EXPORT_BUTTONS = {"html": "Report", "csv": "Layer table", "json": "Results", "zip": "Everything"}
+TRAINING_SCRIPT = """
 import sys, torch
 from actlab import data
 from actlab.tasks.builtin import CNN
@@ -62,6 +62,8 @@ def command(*words: object, **flags: object) -> Callable[[], object]:
 
 
 class Visitor:
+    """A user of the dashboard. Each action returns once its result is on the page."""
+
     def __init__(self, page: Page, url: str) -> None:
         self.page, self.url = page, url
 
@@ -106,7 +108,7 @@ def draw(run: actlab.Run, index: int) -> None:
 
 
 def features(size: int, folder: Path, visitor: Visitor) -> Iterator[Feature]:
-    """`size` multiplies the steps, runs, cells, rows or units."""
+    """Yields the jobs to time. `size` multiplies the steps, runs, cells, rows or units."""
     base = actlab.Experiment(**NETWORK)
     long = NETWORK | {"steps": 700 * size}
     train = partial(actlab.train, actlab.Experiment(**long))
@@ -144,7 +146,7 @@ def features(size: int, folder: Path, visitor: Visitor) -> Iterator[Feature]:
     task = built_in("cnn").replace(**dying)
     page = partial(visitor.train, network="cnn", **dying)
     yield "train a CNN task, 200 steps", partial(actlab.train, task), None, page
-    (script := folder / "train.py").write_text(SCRIPT)
+    (script := folder / "train.py").write_text(TRAINING_SCRIPT)
     fix, cli = (
         partial(actlab.try_fixes, actlab.train(task)),
         command("watch", "--fix", script, 200 * size),
@@ -172,7 +174,7 @@ def features(size: int, folder: Path, visitor: Visitor) -> Iterator[Feature]:
     opening = command("report", kept.folder)
     yield "open a run of 350 units", lambda: actlab.load(kept.folder or "").verdict, opening, page
     yield "scrub it", partial(draw, kept, 30), None, visitor.scrub
-    for suffix, button in EXPORTS.items():
+    for suffix, button in EXPORT_BUTTONS.items():
         path = folder / f"run.{suffix}"
         cli = command("report", kept.folder, export=path)
         yield (

@@ -13,11 +13,11 @@ import actlab
 from actlab.studies.fixes import trials
 from actlab.studies.parallel import cores
 
-TARGET = 10  # seconds on two cores
+TARGET_SECONDS = 10  # on two cores
 
 
 def cpu_seconds() -> float:
-    """Of this process and its helpers."""
+    """Returns the CPU time of this process and its helpers."""
     me = psutil.Process()
     return sum(sum(process.cpu_times()[:2]) for process in (me, *me.children(recursive=True)))
 
@@ -28,7 +28,8 @@ def main() -> None:
         start, cpu = time.perf_counter(), cpu_seconds()
         arrivals = [time.perf_counter() - start for _ in trials(run)]
         print(
-            f"{attempt} attempt on {cores()} cores: {arrivals[-1]:.1f} s (target {TARGET} s), "
+            f"{attempt} attempt on {cores()} cores: {arrivals[-1]:.1f} s "
+            f"(target {TARGET_SECONDS} s), "
             f"{cpu_seconds() - cpu:.1f} s of CPU, first result after {arrivals[0]:.1f} s"
         )
     for fix in run.fixes:

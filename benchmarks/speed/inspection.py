@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,26 +24,38 @@ from sklearn.datasets import load_sample_images
 from torch import Tensor, nn
 
 import actlab
-from benchmarks.speed.timing import heading, row
+from benchmarks.speed.timing import ROUNDS, heading, row
 from testbed.driver import ROOT
 
 Batches = list[dict[str, Tensor]]
-# Each model's activation modules, the modules that read a gated product, and its flat region's end.
+
+
+class Activations(NamedTuple):
+    """Where the hand-written hooks find a model's activations."""
+
+    pattern: str  # It matches the paths of the activation modules.
+    flat_below: float  # The pre-activation at which the flat region ends.
+    gated_reader: str | None = None  # In a gated block, the sibling that reads the product.
+
+
 MODELS = {
-    "microsoft/resnet-50": ("*activation", None, 0.0),
-    "distilbert/distilbert-base-uncased": ("*ffn.activation", None, -0.63),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": ("*mlp.act_fn", "down_proj", -1.06),
+    "microsoft/resnet-50": Activations("*activation", flat_below=0.0),
+    "distilbert/distilbert-base-uncased": Activations("*ffn.activation", flat_below=-0.63),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": Activations(
+        "*mlp.act_fn", flat_below=-1.06, gated_reader="down_proj"
+    ),
 }
 
 
 def images() -> Batches:
     """Crops of scikit-learn's two photographs."""
     photos = [
-        torch.tensor(own.copy()).permute(2, 0, 1) / 255 for own in load_sample_images().images
+        torch.tensor(photo.copy()).permute(2, 0, 1) / 255 for photo in load_sample_images().images
     ]
     corners = np.random.default_rng(0).integers((200, 410), size=(64, 2))
     crops = [photos[n % 2][:, y : y + 224, x : x + 224] for n, (y, x) in enumerate(corners)]
-    return [{"pixel_values": own} for own in ((torch.stack(crops) - 0.45) / 0.225).split(8)]
+    normalised = (torch.stack(crops) - 0.45) / 0.225
+    return [{"pixel_values": batch} for batch in normalised.split(8)]
 
 
 def texts(name: str) -> Batches:
@@ -51,7 +63,7 @@ def texts(name: str) -> Batches:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     manual = "".join(page.read_text("utf-8") for page in sorted((ROOT / "docs").glob("*.md")))
-    prose = [own for own in manual.split("\n\n") if len(own) > 120 and "|" not in own][:32]
+    prose = [text for text in manual.split("\n\n") if len(text) > 120 and "|" not in text][:32]
     options = {
         "padding": True,
         "truncation": True,
@@ -70,42 +82,63 @@ def plain(model: nn.Module, batches: Batches) -> None:
 
 
 def hooked(name: str, model: nn.Module, batches: Batches) -> dict[str, dict[str, Any]]:
-    pattern, reader, flat = MODELS[name]
-    totals: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(int))
-    real, held, handles = None, {}, []
+    """Measures each activation with hand-written hooks, and returns its totals by its path."""
+    activations = MODELS[name]
+    totals_by_path: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(int))
+    real_tokens = None  # The current batch's mask. Images have none.
+    latest_gate = {}
+
+    def as_rows(values: Tensor) -> Tensor:
+        """Returns the shape (positions, units), without padding."""
+        if real_tokens is None:
+            return values.movedim(1, -1).flatten(0, -2)
+        return values[real_tokens]
 
     def measure(path: str, pre: Tensor, out: Tensor) -> None:
-        pre, out = (
-            own.movedim(1, -1).flatten(0, -2) if real is None else own[real] for own in (pre, out)
-        )
-        own = totals[path]
-        own["zero"] += (out == 0).sum(0)
-        own["flat"] += (pre <= flat).sum(0)
-        own["rows"] += len(out)
+        pre, out = as_rows(pre), as_rows(out)
+        totals = totals_by_path[path]
+        totals["zero"] += (out == 0).sum(0)
+        totals["flat"] += (pre <= activations.flat_below).sum(0)
+        totals["rows"] += len(out)
         for key, values in {"pre": pre, "out": out, "size": out.abs(), "square": out**2}.items():
-            own[key] += values.sum(0).double()
-        own["max"] = max(own["max"], out.max().item())
+            totals[key] += values.sum(0).double()
+        totals["max"] = max(totals["max"], out.max().item())
 
+    def after_activation(path: str, module: nn.Module, inputs: tuple, output: Tensor) -> None:
+        measure(path, inputs[0], output)
+
+    def before_gate(module: nn.Module, inputs: tuple) -> None:
+        latest_gate["pre"] = inputs[0]
+
+    def before_reader(path: str, module: nn.Module, inputs: tuple) -> None:
+        measure(path, latest_gate["pre"], inputs[0])
+
+    handles = []
     for path, module in model.named_modules():
-        if fnmatch(path, pattern) and not isinstance(module, nn.Identity):
-            if reader:
-                after = model.get_submodule(f"{path.rpartition('.')[0]}.{reader}")
-                handles += [
-                    module.register_forward_pre_hook(lambda _, args: held.update(pre=args[0])),
-                    after.register_forward_pre_hook(
-                        lambda _, a, p=path: measure(p, held["pre"], a[0])
-                    ),
-                ]
-            else:
-                handles.append(
-                    module.register_forward_hook(lambda _, a, out, p=path: measure(p, a[0], out))
-                )
+        if not fnmatch(path, activations.pattern) or isinstance(module, nn.Identity):
+            continue
+        if activations.gated_reader:
+            block_path, _, _ = path.rpartition(".")
+            reader = model.get_submodule(f"{block_path}.{activations.gated_reader}")
+            handles.append(module.register_forward_pre_hook(before_gate))
+            handles.append(reader.register_forward_pre_hook(partial(before_reader, path)))
+        else:
+            handles.append(module.register_forward_hook(partial(after_activation, path)))
     for batch in batches:
-        real = batch["attention_mask"].bool() if "attention_mask" in batch else None
+        real_tokens = batch["attention_mask"].bool() if "attention_mask" in batch else None
         plain(model, [batch])
     for handle in handles:
         handle.remove()
-    return totals
+    return totals_by_path
+
+
+def counts_agree(run: actlab.Run, totals_by_path: dict[str, dict[str, Any]]) -> bool:
+    """Says whether `inspect` found the same dead units and mean outputs as the hooks."""
+    dead_units, means = {}, []
+    for path, totals in totals_by_path.items():
+        dead_units[path] = (totals["zero"] == totals["rows"]).nonzero().flatten().tolist()
+        means.append(totals["out"].mean().item() / totals["rows"])
+    return run.dead_units == dead_units and np.allclose(run.layers.act_mean, means, 1e-3, 1e-5)
 
 
 def race(name: str) -> None:
@@ -117,22 +150,19 @@ def race(name: str) -> None:
         "ours": partial(actlab.inspect, model, batches, quiet=True),
     }
     seconds, results = defaultdict(list), {}
-    for way, run in [*ways.items()] * 3:
-        began = time.perf_counter()
-        results[way] = run()
-        seconds[way].append(time.perf_counter() - began)
-    bare, hooks, ours = (statistics.median(own) for own in seconds.values())
-    inspected, counted = results["ours"], results["hooks"]
-    dead = {
-        n: (own["zero"] == own["rows"]).nonzero().flatten().tolist() for n, own in counted.items()
-    }
-    means = [own["out"].mean().item() / own["rows"] for own in counted.values()]
-    same = inspected.dead_units == dead and np.allclose(
-        inspected.layers.act_mean, means, 1e-3, 1e-5
-    )
-    ratios = (f"{ours / bare:.2f}×", f"{hooks / ours:.2f}×")
+    for _ in range(ROUNDS):
+        for way, job in ways.items():
+            began = time.perf_counter()
+            results[way] = job()
+            seconds[way].append(time.perf_counter() - began)
+    medians = {way: statistics.median(samples) for way, samples in seconds.items()}
     row(
-        name.split("/")[1], f"{bare:.1f} s", *ratios, "equal" if same else "DIFFER", inspected.state
+        name.split("/")[1],
+        f"{medians['plain']:.1f} s",
+        f"{medians['ours'] / medians['plain']:.2f}×",
+        f"{medians['hooks'] / medians['ours']:.2f}×",
+        "equal" if counts_agree(results["ours"], results["hooks"]) else "DIFFER",
+        results["ours"].state,
     )
 
 

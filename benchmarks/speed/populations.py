@@ -14,12 +14,12 @@ from benchmarks.speed.timing import against, heading, row, seconds, side_by_side
 
 NETWORK = {"dataset": "circles", "depth": 6, "width": 32}
 ACTIVATIONS = ["relu", "sigmoid", "tanh", "leaky_relu", "swish", "gelu", "elu", "selu"]
-AXES = {name: parse_values(name, usual(name)) for name in ("init_scale", "lr")}
+MAP_AXES = {name: parse_values(name, usual(name)) for name in ("init_scale", "lr")}
 
 
 def race(job: str, ours: Callable[[], object], rivals: dict[str, tuple[Job, float]]) -> float:
     """Each rival comes with our target against it. Returns our time."""
-    times = side_by_side({"ours": ours} | {name: own for name, (own, _) in rivals.items()})
+    times = side_by_side({"ours": ours} | {name: rival for name, (rival, _) in rivals.items()})
     for name, (_, target) in rivals.items():
         ratio = against(times[name] / times["ours"], target)
         row(job, f"{times['ours']:.2f} s", name, f"{times[name]:.2f} s", *ratio)
@@ -32,14 +32,16 @@ def compare(steps: int, **axes: Sequence) -> list[str]:
 
 
 def sweep(steps: int, **axes: Sequence) -> None:
-    actlab.sweep(actlab.Experiment(**NETWORK, steps=steps), **AXES | axes)
+    actlab.sweep(actlab.Experiment(**NETWORK, steps=steps), **MAP_AXES | axes)
 
 
 def main() -> None:
     first = seconds(partial(sweep, 300))
     heading(["Job", "Ours", "Against", "Theirs", "Ratio", "Target"])
     base = NETWORK | {"steps": 300}
-    cells = [base | {"init_scale": s, "lr": lr} for s in AXES["init_scale"] for lr in AXES["lr"]]
+    cells = [
+        base | {"init_scale": s, "lr": lr} for s in MAP_AXES["init_scale"] for lr in MAP_AXES["lr"]
+    ]
     rivals = {
         "`vmap`": (at_its_best(ensemble, cells, VERDICT_FRAMES, size=(32, 128)), 2.0),
         "hooked loops": (at_its_best(loops, cells, VERDICT_FRAMES, tried=4), 10.0),

@@ -32,6 +32,8 @@ def mlp() -> nn.Module:
 
 
 class Recurrent(nn.Module):
+    """A GRU that reads a digit row by row."""
+
     def __init__(self) -> None:
         super().__init__()
         self.gru, self.head = nn.GRU(8, 64, batch_first=True), nn.Linear(64, 10)
@@ -41,6 +43,8 @@ class Recurrent(nn.Module):
 
 
 class Fashion(nn.Module):
+    """A small CNN for Fashion-MNIST."""
+
     def __init__(self) -> None:
         super().__init__()
         self.conv1, self.conv2 = nn.Conv2d(1, 16, 3), nn.Conv2d(16, 32, 3)
@@ -78,14 +82,14 @@ def training(name: str, data: list[tuple[Tensor, Tensor]]) -> None:
 
 
 def one_after_another(task: actlab.Task, trainings: list[tuple[dict, int]]) -> None:
-    """It measures and scores nothing."""
+    """Runs the same trainings as `try_fixes` in a plain loop, which measures nothing."""
     for changes, seed in trainings:
         parts = task.replace(**changes, seed=seed).parts()
         plain(parts.model, parts.optimizer, task.source.data, task.steps)
 
 
 def fixing(name: str, model: nn.Module, data: object, steps: int = 300) -> None:
-    """From a watched run whose rate is far too high."""
+    """Times `try_fixes` on a watched run whose learning rate is far too high."""
     optimizer = torch.optim.Adam(model.parameters(), lr=0.3)
     task = actlab.Task(model, data, F.cross_entropy, optimizer, steps)
     with actlab.watch(model, quiet=True) as run:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-ROUNDS = 3
+ROUNDS = 3  # times that each job runs
 LONG_SECONDS = 10  # a job this long evens out the noise by itself, and runs once
 
 
@@ -18,25 +18,30 @@ def seconds(job: Callable[[], object]) -> float:
 
 
 def side_by_side(jobs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
-    """Each job's median time. The jobs take turns, so that a busy moment costs them all alike."""
+    """Returns each job's median time. They take turns, so a busy moment costs them all alike."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(ROUNDS):
         for name, job in jobs.items():
             if max(times[name], default=0) < LONG_SECONDS:
                 times[name].append(seconds(job))
-    return {name: statistics.median(own) for name, own in times.items()}
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def against(ratio: float, target: float | None) -> tuple[str, str]:
-    """The cells for a ratio of speeds and its target."""
-    return f"{ratio:.2f}×", "" if target is None else f"{target:g}×" + ": short" * (ratio < target)
+    """Returns the table's cells for a ratio of speeds and for its target."""
+    if target is None:
+        return f"{ratio:.2f}×", ""
+    shortfall = ": short" if ratio < target else ""
+    return f"{ratio:.2f}×", f"{target:g}×{shortfall}"
 
 
 def row(*cells: object) -> None:
+    """Prints one row of a Markdown table."""
     print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 def heading(cells: Iterable[str]) -> None:
+    """Starts a new Markdown table."""
     cells = list(cells)
     print()
     row(*cells)
@@ -44,7 +49,7 @@ def heading(cells: Iterable[str]) -> None:
 
 
 def images(folder: Path, rows: int = 20_000) -> str:
-    """A file of 784 inputs and ten classes that a network can learn."""
+    """Writes a learnable data set of 784 inputs and ten classes, and returns its path."""
     random = np.random.default_rng(0)
     y = random.integers(10, size=rows)
     x = random.normal(size=(rows, 784)) + 0.08 * random.normal(size=(10, 784))[y]

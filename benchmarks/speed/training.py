@@ -12,7 +12,7 @@ from testbed import plain
 
 CIRCLES = {"dataset": "circles", "depth": 6, "width": 32}
 # What differs from the defaults, and the target against a loop that logs nothing.
-RACES: dict[str, tuple[plain.Settings, float | None]] = {
+NETWORKS: dict[str, tuple[plain.Settings, float | None]] = {
     "The defaults: 64→6×64": ({}, None),
     "64→7×48": ({"depth": 7, "width": 48}, 2),
     "64→5×160": ({"depth": 5, "width": 160}, 1),
@@ -54,7 +54,7 @@ def race(name: str, settings: plain.Settings, target: float | None) -> None:
 def main() -> None:
     rivals = ["Against hooks", "Against TensorBoard", "Against no logging"]
     heading(["Network", "Our time", *rivals, "Target"])
-    for name, (settings, target) in RACES.items():
+    for name, (settings, target) in NETWORKS.items():
         race(name, settings, target)
     with tempfile.TemporaryDirectory() as folder:
         wide = {"dataset": images(Path(folder)), "depth": 4, "width": 256}

@@ -25,12 +25,14 @@ from torch.utils.hooks import RemovableHandle
 import actlab
 from testbed.models import CNN, MLP, Gated, Recurrent, Transformer
 
-TURN = 5  # steps
-BATCHES = 64
+QUIET_STEPS = 5  # The watched copy's turn ends after this many steps without hooks.
+BATCHES = 64  # Each copy cycles through this many.
 
 
 @dataclass(frozen=True)
 class Case:
+    """A model to time, with the function that draws a batch of its inputs."""
+
     model: Callable[[], nn.Module]
     batch: Callable[[], Tensor]
     feeders: tuple[str, ...]  # the layers before each ReLU, for the hand-written hooks
@@ -51,6 +53,8 @@ CASES = {
 
 
 class Trainer:
+    """One copy of a model, with its optimizer and the time that it has been charged."""
+
     def __init__(self, case: Case) -> None:
         torch.manual_seed(0)
         self.model = case.model()
@@ -68,7 +72,7 @@ class Trainer:
         return loss
 
 
-class Board:
+class TensorBoardLogger:
     """The usual hand-written monitoring. Its hooks are attached only for a recorded step."""
 
     def __init__(self, trainer: Trainer, feeders: tuple[str, ...], folder: str) -> None:
@@ -106,7 +110,7 @@ class Board:
 
 
 def measure(case: Case, steps: int, clock: Callable[[], float]) -> tuple[dict[str, float], int]:
-    """Seconds taken by each way of training, and the number of frames."""
+    """Returns the seconds taken by each way of training, and the number of frames."""
     trainers = {name: Trainer(case) for name in ("plain", "watch", "tensorboard")}
 
     @contextmanager
@@ -118,17 +122,17 @@ def measure(case: Case, steps: int, clock: Callable[[], float]) -> tuple[dict[st
     with tempfile.TemporaryDirectory() as folder:
         os.environ["ACTLAB_HOME"] = folder
         with charged("tensorboard") as trainer:
-            board = Board(trainer, case.feeders, f"{folder}/board")
+            board = TensorBoardLogger(trainer, case.feeders, f"{folder}/board")
         with charged("watch") as trainer:
             run = actlab.watch(trainer.model, trainer.optimizer, quiet=True)
         done = 0
         while done < steps:
             # Watch's hooks are global, so its turn lasts until they have been off for a while.
-            first, calm = done, 0
+            first, quiet_steps = done, 0
             with charged("watch") as trainer:
-                while done < steps and calm < TURN:
+                while done < steps and quiet_steps < QUIET_STEPS:
                     trainer.step(done)
-                    calm = 0 if nn.modules.module._global_forward_hooks else calm + 1
+                    quiet_steps = 0 if nn.modules.module._global_forward_hooks else quiet_steps + 1
                     done += 1
                 if done == steps:
                     run.close()

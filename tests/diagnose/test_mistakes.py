@@ -167,7 +167,9 @@ MISTAKES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize(("verdict", "words", "make"), MISTAKES, ids=[own[1] for own in MISTAKES])
+@pytest.mark.parametrize(
+    ("verdict", "words", "make"), MISTAKES, ids=[words for _, words, _ in MISTAKES]
+)
 def test_a_mistake_is_named(verdict, words, make):
     run = make()
     assert run.verdict == verdict
@@ -228,9 +230,10 @@ def test_a_dead_layer_explains_a_constant_output_unless_its_inputs_were_erased()
     dead = parts.mlp(8, 32, 32, 3)
     nn.init.constant_(dead[2].bias, -9)
     erased = nn.Sequential(nn.Linear(8, 1), nn.LayerNorm(1), nn.ReLU(), nn.Linear(1, 3))
-    kinds = [{own.kind for own in watch(model).findings} for model in (dead, erased)]
+    kinds = [{finding.kind for finding in watch(model).findings} for model in (dead, erased)]
     assert "dying_units" in kinds[0]
-    assert ["collapse" in own for own in kinds] == [False, True]
+    assert "collapse" not in kinds[0]
+    assert "collapse" in kinds[1]
 
 
 def test_a_detached_layer_is_a_warning_if_it_learns_anyway():

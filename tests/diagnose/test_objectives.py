@@ -213,7 +213,7 @@ def test_an_optimizer_that_takes_over_is_followed(mlp, loop):
 
 def test_layers_of_a_second_optimizer_have_their_update(mlp, batch):
     model = mlp()
-    rest = [own for own in model.parameters() if own is not model[2].weight]
+    rest = [weight for weight in model.parameters() if weight is not model[2].weight]
     optimizers = torch.optim.AdamW(rest), torch.optim.Muon([model[2].weight], 0.02)
     with actlab.watch(model, optimizers[0]) as run:
         for _ in range(3):

@@ -1,4 +1,4 @@
-"""Write labelled diagnosis cases, one JSON object a line.
+"""Write cases with blunt faults, one JSON object a line.
 
     python -m benchmarks.cases.injected_faults.blunt FOLDER/held_out.jsonl --seed 1
     python -m benchmarks.cases.injected_faults.blunt FOLDER/tuning.jsonl --seed 2
@@ -30,10 +30,11 @@ Case = dict[str, Any]
 
 SEEDS = (0, 1, 2)
 ATTEMPTS = 24  # candidates for one case before it is left out
-PATIENCE = 3  # candidates on one data set, so that hard sets are not crowded out by easy ones
-FAILING = 0.6  # of the way from chance to a good score
+ATTEMPTS_PER_DATASET = 3  # so that hard sets are not crowded out by easy ones
+FAILS_BELOW = 0.6  # of the way from chance to a good score
 CURE_MARGIN = 0.05  # a cure may fall this far short of the twin
 
+# For each data set, the score of a guess and that of a network that has learnt.
 CHANCE_AND_GOOD = {
     "digits": (0.1, 0.88),
     "wine": (0.4, 0.88),
@@ -57,7 +58,7 @@ def label(family: Family, twin: plain.Settings, fault: plain.Settings) -> Case |
     for seed in SEEDS:
         if fault:
             sick = plain.fit(settings, seed)
-            if sick.score >= chance + FAILING * (good - chance):
+            if sick.score >= chance + FAILS_BELOW * (good - chance):
                 return None
             if not family.confirm(Observed(settings, seed, sick)):
                 return None
@@ -80,9 +81,9 @@ def find_case(seed: int, number: int) -> Case | None:
     """One case of the family whose turn it is. It depends on the two arguments alone."""
     family = FAMILIES[number % len(FAMILIES)]
     random = Random(f"{seed}/{number}")
-    for _ in range(ATTEMPTS // PATIENCE):
+    for _ in range(ATTEMPTS // ATTEMPTS_PER_DATASET):
         dataset = random.choice(family.networks.datasets)
-        for _ in range(PATIENCE):
+        for _ in range(ATTEMPTS_PER_DATASET):
             twin = family.networks.draw(random, dataset)
             if case := label(family, twin, family.fault(random, twin)):
                 return case

@@ -41,15 +41,15 @@ from benchmarks.cases.injected_faults.networks import (
 from benchmarks.cases.injected_faults.observe import Observed
 from testbed import plain
 
-GAP = 0.1  # the least by which the sick network trails its twin, and beats chance
-LEARNT = 0.25  # of the way from chance to the twin, at least
+MIN_GAP = 0.1  # the least by which the sick network trails its twin, and beats chance
+MIN_PROGRESS = 0.25  # of the way from chance to the twin, at least
 ATTEMPTS = 30  # networks for one case before it is left out
-LEVELS = 4  # strengths of the fault to try on one network
+LEVELS_TRIED = 4  # strengths of the fault to try on one network
 
 
 @dataclass(frozen=True)
 class Family:
-    """`networks.datasets` are used in the rounds that are not on digits."""
+    """One kind of mild fault. Its `networks.datasets` serve the rounds that are not on digits."""
 
     name: str
     verdicts: tuple[str, ...]
@@ -96,15 +96,15 @@ def fading(run: Observed) -> bool:
     return run.born.fading < 0.1
 
 
-OTHERS = (*NONLINEAR, "moons", "wine")
+OTHER_DATASETS = (*NONLINEAR, "moons", "wine")
 ADAM = ("adam", "adamw")
-PLAIN = Networks(OTHERS, (*UNBOUNDED, "tanh"), depths=(2, 4), extras=UNAIDED)
+PLAIN_NETWORKS = Networks(OTHER_DATASETS, (*UNBOUNDED, "tanh"), depths=(2, 4), extras=UNAIDED)
 
 FAMILIES = (
     Family(
         "loud start",
         ("exploding_gradients",),
-        Networks(OTHERS, ("relu", "leaky_relu", *SMOOTH), ADAM, (4, 7), extras=("widths",)),
+        Networks(OTHER_DATASETS, ("relu", "leaky_relu", *SMOOTH), ADAM, (4, 7), extras=("widths",)),
         "init_scale",
         ladder(2, 12),
         loud,
@@ -127,7 +127,7 @@ FAMILIES = (
     Family(
         "steps a little small",
         ("slow_learning",),
-        PLAIN,
+        PLAIN_NETWORKS,
         "lr",
         ladder(0.2, 0.003),
         observe.sound,
@@ -136,7 +136,7 @@ FAMILIES = (
     Family(
         "steps kill most units",
         ("dying_units",),
-        Networks(OTHERS, ("relu",), ADAPTIVE, (2, 5), extras=("widths",)),
+        Networks(OTHER_DATASETS, ("relu",), ADAPTIVE, (2, 5), extras=("widths",)),
         "lr",
         ladder(0.03, 0.5),
         half_off,
@@ -144,7 +144,7 @@ FAMILIES = (
     Family(
         "steps saturate",
         ("saturation",),
-        Networks(OTHERS, ("tanh",), ADAPTIVE, (3, 6), extras=("widths",)),
+        Networks(OTHER_DATASETS, ("tanh",), ADAPTIVE, (3, 6), extras=("widths",)),
         "lr",
         ladder(0.03, 0.5),
         half_pinned,
@@ -152,7 +152,7 @@ FAMILIES = (
     Family(
         "weights a little large",
         ("saturation", "exploding_gradients"),
-        Networks(OTHERS, ("tanh",), depths=(3, 6), extras=("widths",)),
+        Networks(OTHER_DATASETS, ("tanh",), depths=(3, 6), extras=("widths",)),
         "init_scale",
         ladder(2.5, 14),
         pinned_and_growing,
@@ -160,7 +160,7 @@ FAMILIES = (
     Family(
         "weights a little small",
         ("vanishing_gradients",),
-        Networks(OTHERS, (*CENTRED, *RECTIFIERS), DESCENT, (4, 6), extras=("widths",)),
+        Networks(OTHER_DATASETS, (*CENTRED, *RECTIFIERS), DESCENT, (4, 6), extras=("widths",)),
         "init_scale",
         ladder(0.7, 0.15),
         fading,
@@ -168,7 +168,7 @@ FAMILIES = (
     Family(
         "bias leaves many units off",
         ("dying_units",),
-        Networks(OTHERS, ("relu", "relu", "relu6"), depths=(2, 4), extras=("widths",)),
+        Networks(OTHER_DATASETS, ("relu", "relu", "relu6"), depths=(2, 4), extras=("widths",)),
         "bias",
         ladder(-0.4, -4),
         born_quiet,
@@ -176,21 +176,21 @@ FAMILIES = (
     Family(
         "too much dropout",
         ("over_regularised",),
-        Networks(OTHERS, (*UNBOUNDED, "tanh"), depths=(2, 5), extras=("widths", "mixed")),
+        Networks(OTHER_DATASETS, (*UNBOUNDED, "tanh"), depths=(2, 5), extras=("widths", "mixed")),
         "dropout",
         (0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95),
     ),
     Family(
         "too much weight decay",
         ("over_regularised",),
-        Networks(OTHERS, optimizers=(*DESCENT, "adam", "adam", "rmsprop"), depths=(2, 4)),
+        Networks(OTHER_DATASETS, optimizers=(*DESCENT, "adam", "adam", "rmsprop"), depths=(2, 4)),
         "weight_decay",
         ladder(0.02, 0.8),
     ),
     Family(
         "a few steps only",
         ("slow_learning",),
-        PLAIN,
+        PLAIN_NETWORKS,
         "steps",
         (120, 100, 80, 60, 50, 40, 30, 25, 20, 15),
         observe.sound,
@@ -198,7 +198,7 @@ FAMILIES = (
     Family(
         "clipping a little tight",
         ("slow_learning",),
-        Networks(OTHERS, (*UNBOUNDED, "tanh"), DESCENT, (2, 4), extras=UNAIDED),
+        Networks(OTHER_DATASETS, (*UNBOUNDED, "tanh"), DESCENT, (2, 4), extras=UNAIDED),
         "clip",
         ladder(0.3, 0.003),
         observe.sound,
@@ -229,7 +229,7 @@ def label(family: Family, twin: plain.Settings, random: Random) -> Case | None:
     chance, good = CHANCE_AND_GOOD[twin["dataset"]]
     twin_score = cache(partial(plain.train, twin))
     levels = family.levels
-    for _ in range(LEVELS):
+    for _ in range(LEVELS_TRIED):
         if not levels:
             break
         at = int(random.triangular(0, len(levels)))
@@ -242,10 +242,12 @@ def label(family: Family, twin: plain.Settings, random: Random) -> Case | None:
             sick = plain.fit(settings, seed)
             scores.append(sick.score)
             twin_mean = mean(map(twin_score, SEEDS[: len(scores)]))
-            if sick.diverged or mean(scores) < chance + max(GAP, LEARNT * (twin_mean - chance)):
+            if sick.diverged or mean(scores) < chance + max(
+                MIN_GAP, MIN_PROGRESS * (twin_mean - chance)
+            ):
                 levels = levels[:at]
                 break
-            behind = sick.score <= twin_score(seed) - GAP
+            behind = sick.score <= twin_score(seed) - MIN_GAP
             if not (behind and family.confirm(Observed(settings, seed, sick))):
                 levels = levels[at + 1 :]
                 break

@@ -7,6 +7,7 @@ from typing import Any
 
 from testbed.plain import Settings
 
+# Data sets. A name that is listed twice is drawn twice as often, here and below.
 TABLES = ("digits", "wine", "breast_cancer")
 CLASSES = (*TABLES, "digits", "circles", "moons", "spirals", "xor", "blobs")
 CURVES = ("abs", "sine")
@@ -15,6 +16,7 @@ DATASETS = CLASSES + NUMBERS
 NONLINEAR = ("circles", "spirals", "xor", *CURVES)
 HARD = ("spirals", "sine")
 
+# Activations.
 SMOOTH = ("gelu", "swish", "mish")
 RECTIFIERS = ("relu", "relu", "leaky_relu", "elu", *SMOOTH)
 UNBOUNDED = (*RECTIFIERS, "selu")
@@ -22,6 +24,7 @@ CENTRED = ("tanh", "tanh", "softsign")
 SQUASHING = (*CENTRED, "sigmoid")
 USUAL = (*UNBOUNDED, *CENTRED, "relu6")
 
+# Optimizers, and the learning rates that suit each.
 DESCENT = ("sgd", "sgd", "momentum")
 ADAPTIVE = ("adam", "adam", "adamw", "rmsprop")
 RATES = {
@@ -32,6 +35,7 @@ RATES = {
     "rmsprop": (0.001, 0.002),
 }
 
+# Optional features of a network.
 EXTRAS = ("norm", "dropout", "residual", "widths", "mixed")
 UNAIDED = ("dropout", "widths", "mixed")  # without the two that change how a signal travels
 

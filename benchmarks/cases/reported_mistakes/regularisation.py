@@ -59,7 +59,7 @@ def augmentation_has_no_effect(fixed=False):
 
     y = torch.arange(424) % 3
     x = shifted(torch.randn(3, 96)[y]) + 0.2 * torch.randn(424, 96)
-    held, model = (x[24:], y[24:]), mlp(96, 128, 3)
+    validation, model = (x[24:], y[24:]), mlp(96, 128, 3)
     optimizer = Adam(model.parameters(), 3e-3)
 
     def batches():
@@ -70,9 +70,9 @@ def augmentation_has_no_effect(fixed=False):
     def train(log=None):
         for _ in range(12):
             fit(model, optimizer, batches(), F.cross_entropy)
-            score = evaluate(model, accuracy, *held)
+            score = evaluate(model, accuracy, *validation)
             if log:
-                log(val_loss=evaluate(model, F.cross_entropy, *held), val_score=score)
+                log(val_loss=evaluate(model, F.cross_entropy, *validation), val_score=score)
         return score
 
     return model, optimizer, train
@@ -107,16 +107,16 @@ def tiny_training_set(fixed=False):
     """
     x = torch.randn(6500, 24)
     y = (x[:, 0] * x[:, 1] > 0).long()
-    rows, held = slice(6000 if fixed else 60), (x[6000:], y[6000:])
+    rows, validation = slice(6000 if fixed else 60), (x[6000:], y[6000:])
     model = mlp(24, 128, 64, 2)
     optimizer = Adam(model.parameters(), 3e-3)
 
     def train(log=None):
         for _ in range(12):
             fit(model, optimizer, sampled(x[rows], y[rows], 50), F.cross_entropy)
-            score = evaluate(model, accuracy, *held)
+            score = evaluate(model, accuracy, *validation)
             if log:
-                log(val_loss=evaluate(model, F.cross_entropy, *held), val_score=score)
+                log(val_loss=evaluate(model, F.cross_entropy, *validation), val_score=score)
         return score
 
     return model, optimizer, train

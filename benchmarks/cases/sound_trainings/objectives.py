@@ -27,8 +27,8 @@ def simclr():
             parts.descend(optimizer, F.cross_entropy(similarities(x), partners))
         with parts.evaluating(model):
             rank = similarities(data.x_val[:64]).topk(5).indices
-        found = (rank == partners[:, None]).any(1).float().mean().item()
-        return found > 0.8 and parts.neighbour_score(encoder, data) > 0.9
+        matched = (rank == partners[:, None]).any(1).float().mean().item()
+        return matched > 0.8 and parts.neighbour_score(encoder, data) > 0.9
 
     return model, optimizer, train
 

@@ -188,8 +188,8 @@ def preactivation_resnet_with_mixup():
         for x, y in data.batches(300, 32):
             share, others = blend.sample(), torch.randperm(len(x))
             logits = model(share * x + (1 - share) * x[others])
-            own, other = F.cross_entropy(logits, y), F.cross_entropy(logits, y[others])
-            parts.descend(optimizer, share * own + (1 - share) * other)
+            first, other = F.cross_entropy(logits, y), F.cross_entropy(logits, y[others])
+            parts.descend(optimizer, share * first + (1 - share) * other)
             schedule.step()
         return parts.score(model, data) > 0.94
 
