@@ -1,5 +1,8 @@
+"""The charts: their specs, the numbers in their tables, and how the reports draw them."""
+
 import html
 import io
+import json
 import re
 from dataclasses import replace
 
@@ -32,6 +35,7 @@ def train(**settings):
     return actlab.train(actlab.Experiment(**{"steps": 20, "width": 8} | settings), frames=6)
 
 
+@pytest.mark.slow
 def test_every_spec_is_valid_vega_lite():
     charts = [
         units.UNIT_MAP,
@@ -45,8 +49,9 @@ def test_every_spec_is_valid_vega_lite():
         charts += [chart for row in rows for chart in row.values()]
     charts += [comparison.chart(m, by_layer=b) for m in ("stuck", "pre_grad_rms") for b in (0, 1)]
     charts += [phase.chart(colouring, "a", "b") for colouring in phase.COLOURINGS]
-    for chart in dict.fromkeys(charts):
-        assert alt.TopLevelSpec.validate(chart.spec()) is None
+    distinct_specs = {json.dumps(chart.spec()) for chart in charts}  # Validation is slow.
+    for spec in distinct_specs:
+        assert alt.TopLevelSpec.validate(json.loads(spec)) is None
 
 
 @pytest.mark.parametrize("name", RUNS)

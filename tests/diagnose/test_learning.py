@@ -55,6 +55,7 @@ def test_the_two_answers(settings, verdict, learning):
     assert (run.verdict, run.learning) == (verdict, learning)
 
 
+@pytest.mark.slow
 def test_dead_units_are_blamed_with_many_classes(table):
     random = np.random.default_rng(0)
     y = random.integers(200, size=8000)
@@ -98,6 +99,7 @@ def test_labels_that_are_noise_are_bad_data(table):
     assert run.verdict == "bad_data"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("formula", "twin", "settings"),
     [

@@ -167,6 +167,7 @@ MISTAKES = [
 ]  # fmt: skip
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("verdict", "words", "make"), MISTAKES, ids=[words for _, words, _ in MISTAKES]
 )
@@ -182,6 +183,7 @@ def test_without_a_mistake_nothing_is_found():
     assert (run.verdict, run.learning, run.findings) == ("healthy", "learnt", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -214,6 +216,7 @@ def test_a_loss_that_falls_while_every_answer_is_the_same_is_not_healthy():
     assert run.verdict == "undetermined"
 
 
+@pytest.mark.slow
 def test_embeddings_that_collapse():
     model = parts.mlp(8, 32, 16)
 
@@ -226,6 +229,7 @@ def test_embeddings_that_collapse():
     assert (run.verdict, run.learning) == ("collapse", "unknown")
 
 
+@pytest.mark.slow
 def test_a_dead_layer_explains_a_constant_output_unless_its_inputs_were_erased():
     dead = parts.mlp(8, 32, 32, 3)
     nn.init.constant_(dead[2].bias, -9)
@@ -253,11 +257,13 @@ def convolutions(*dead):
     return watch(model, draw=lambda: next(batches), steps=300, lr=0.003)
 
 
+@pytest.mark.slow
 def test_a_cnn_that_learns_something_with_most_units_dead():
     run = convolutions(7, 15, 54)
     assert 0.5 < run.history.score.iloc[-1] < 0.9
     assert (run.verdict, run.learning) == ("dying_units", "partial")
 
 
+@pytest.mark.slow
 def test_every_wholly_dead_layer_is_named():
     assert convolutions(8, 16, 64).diagnosis.summary.startswith("Layers 1, 3 and 7 are 100% dead")

@@ -25,6 +25,7 @@ def kinds(run):
     return [finding.kind for finding in run.findings if finding.severity != "note"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
     [reinforcement.ppo_cartpole, generative.gan_generator, objectives.simclr, objectives.triplets],
@@ -52,18 +53,21 @@ def test_one_fake_batch_for_both_steps_of_a_gan():
     assert (run.verdict, run.learning) == ("healthy", "unknown")
 
 
+@pytest.mark.slow
 def test_a_fine_tuned_bert_has_no_finding():
     run, did_well = watch_script(fine_tunes.bert_classifier, 0)
     assert did_well and run.recording.setup.pretrained
     assert (run.verdict, kinds(run)) == ("healthy", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [fine_tunes.lora_gpt, supervised.preactivation_resnet_with_mixup])
 def test_adapters_and_mixup_are_no_fault(case):
     run, did_well = watch_script(case, 0)
     assert did_well and (run.state, run.learning) == ("healthy", "learnt")
 
 
+@pytest.mark.slow
 def test_a_bert_at_too_low_a_rate_is_slow():
     class Classifier(nn.Module):
         def __init__(self):
@@ -93,6 +97,7 @@ def test_a_fine_tune_is_held_against_where_it_started(lr, climbs, learning):
     assert run.verdict != "healthy"
 
 
+@pytest.mark.slow
 def test_trained_weights_are_never_to_be_drawn_anew():
     data = parts.digits()
     model = parts.pretrained(parts.mlp(64, 64, 64, 10, activation=nn.Tanh), data, 300)
@@ -113,6 +118,7 @@ def test_a_short_run_of_a_sound_cnn_has_too_few_steps(steps):
     assert "vanishing_gradients" not in kinds(run)
 
 
+@pytest.mark.slow
 def test_noisy_targets_and_single_rows_are_no_fault(loop):
     def draw():
         x = torch.randn(128, 10)
@@ -128,6 +134,7 @@ def test_noisy_targets_and_single_rows_are_no_fault(loop):
     assert noisy.state == single.state == "healthy"
 
 
+@pytest.mark.slow
 def test_the_noise_of_batch_statistics_is_no_fault():
     settings = {"dataset": "sine", "depth": 4, "activation": "swish", "init": "he_uniform"}
     settings |= {"norm": "batch", "normalize": False, "lr": 0.004, "steps": 700}
@@ -145,6 +152,7 @@ def test_spectral_norm_does_not_hide_a_layer(mlp, loop):
     assert [layer.activation for layer in run.recording.setup.layers] == ["relu", "tanh"]
 
 
+@pytest.mark.slow
 def test_the_last_frame_is_of_the_last_task(mlp, loop):
     model = mlp()
     with actlab.watch(model, optimizer := Adam(model.parameters(), 0.02)) as run:
@@ -159,6 +167,7 @@ def test_the_last_frame_is_of_the_last_task(mlp, loop):
     assert run.learning == "learnt"
 
 
+@pytest.mark.slow
 def test_the_order_of_the_terms_does_not_matter(mlp, loop):
     def train(first):
         def loss(out, y):

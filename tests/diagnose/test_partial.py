@@ -135,6 +135,7 @@ def recordings(draw):
     return Recording(setup, frames, draw(st.sampled_from(get_args(Status))))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error")
 @settings(max_examples=400)
 @given(recordings())
@@ -153,6 +154,7 @@ def test_any_recording_gets_a_verdict(recording):
         assert diagnosis.verdict != "healthy"
 
 
+@pytest.mark.slow
 def test_needs_neither_torch_nor_pandas():
     code = (
         "import sys, actlab.diagnose; sys.exit('torch' in sys.modules or 'pandas' in sys.modules)"

@@ -54,6 +54,7 @@ def test_xor_with_adam_at_rate_one():
     assert run.verdict == "dying_units"
 
 
+@pytest.mark.slow
 def test_eight_sigmoid_layers():
     """AutoTrainer's demo case."""
     x, y = (torch.tensor(a).float() for a in make_circles(700, noise=0.1, random_state=0))
@@ -62,6 +63,7 @@ def test_eight_sigmoid_layers():
     assert run.verdict == "vanishing_gradients"
 
 
+@pytest.mark.slow
 def test_a_softmax_over_one_unit():
     """Stack Overflow 34311586."""
     x, y = torch.tensor([[0.0, 0], [0, 1], [1, 0], [1, 1]]), torch.tensor([[0.0], [1], [1], [0]])

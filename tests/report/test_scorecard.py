@@ -1,3 +1,5 @@
+"""The tables that compare runs and rank fixes, and how their numbers are written."""
+
 import numpy as np
 import pytest
 from hypothesis import given
