@@ -174,13 +174,14 @@ def test_what_cannot_be_copied_is_named_when_it_is_used():
 
 
 @pytest.mark.parametrize("memory", ["own", "numpy's", "numpy's, with no room", "shared"])
-def test_a_borrowed_copy_leaves_the_weights_and_their_address_alone(memory, monkeypatch):
+def test_a_borrowed_copy_leaves_the_weights_and_their_address_alone(memory, monkeypatch, tmp_path):
     model = nn.Linear(1024, 512)
     if memory == "shared":
         model.share_memory()
     view = model.weight.detach().numpy() if "numpy" in memory else None
     if "no room" in memory:
         monkeypatch.setattr(tensors, "memory_left", lambda: 0)
+        monkeypatch.setattr(tensors.platformdirs, "user_cache_path", lambda *_, **__: tmp_path)
     before, address = model.weight.clone(), model.weight.data_ptr()
     gc.disable()  # the copy lingers, and must not make the next update copy the weights
     try:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 import numpy as np
+import platformdirs
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from actlab import private_torch
 from actlab.machine import memory_left
 
 BORROWED_FROM_BYTES = 1 << 20  # a smaller tensor costs next to nothing, so it is always copied
+DISK_CHUNK_BYTES = 16 << 20  # written at a time, which bounds the memory that writing takes
 MEMORY_SHARE = 0.25  # of the free memory, for a copy: its gradients and activations need room too
 
 
@@ -23,12 +25,14 @@ class TensorCopier:
     Call `give_back` before the originals are trained again, or that write would double the memory.
     """
 
-    def __init__(
-        self, tensors: Iterable[Tensor], device: torch.device | None, *, borrow: bool
-    ) -> None:
+    def __init__(self, tensors: list[Tensor], device: torch.device | None, *, borrow: bool) -> None:
         self._device = device
         self._borrow = borrow
-        self._users = Counter(tensor.untyped_storage() for tensor in tensors if _is_plain(tensor))
+        plain = list(filter(_is_plain, tensors))
+        self._users = Counter(tensor.untyped_storage() for tensor in plain)
+        # What cannot be borrowed has to be copied, and goes to disk if there is no room for it.
+        unshareable = (tensor for tensor in plain if not _can_share_memory(tensor))
+        self._spills_to_disk = borrow and not has_room_for(unshareable)
         self._shared: dict[torch.UntypedStorage, Tensor] = {}  # copies, as vectors of bytes
         self._borrowed: list[Tensor] = []
 
@@ -68,11 +72,9 @@ class TensorCopier:
 
     def _copy_values(self, values: Tensor) -> Tensor:
         if self._borrow and values.nbytes >= BORROWED_FROM_BYTES:
-            storage = values.untyped_storage()
-            # PyTorch cannot share memory that NumPy, a file or another process can also reach.
-            if storage.resizable() and not (values.is_cpu and storage.is_shared()):
+            if _can_share_memory(values):
                 return private_torch.copy_on_write(values)
-            if values.is_cpu and not has_room_for([values]):
+            if values.is_cpu and self._spills_to_disk:
                 return _copy_to_disk(values)
         return values.to(self._device, copy=True)
 
@@ -101,8 +103,24 @@ def _is_plain(tensor: Tensor) -> bool:
     return not (tensor.is_quantized or tensor.is_nested or tensor.is_conj())
 
 
+def _can_share_memory(tensor: Tensor) -> bool:
+    """PyTorch cannot do copy-on-write for memory that NumPy, a file or another process can reach.
+
+    Weights that were loaded from a safetensors file are usually mapped from that file.
+    """
+    storage = tensor.untyped_storage()
+    return storage.resizable() and not (tensor.is_cpu and storage.is_shared())
+
+
 def _copy_to_disk(values: Tensor) -> Tensor:
-    """Copy into a temporary file that is mapped into memory, which the system can page out."""
-    with tempfile.TemporaryFile() as file:
-        mapped = np.memmap(file, np.uint8, "w+", shape=values.nbytes)
-    return torch.from_numpy(mapped).view(values.dtype).view(values.shape).copy_(values)
+    """Copy into a temporary file that is mapped into memory, which the system can page out.
+
+    The file is not in the usual temporary folder, since that may itself be held in memory.
+    """
+    folder = platformdirs.user_cache_path("actlab", ensure_exists=True)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        for chunk in values.reshape(-1).view(torch.uint8).split(DISK_CHUNK_BYTES):
+            file.write(chunk.clone().numpy().data)
+        file.flush()
+        mapped = np.memmap(file, np.uint8, "r+")
+    return torch.from_numpy(mapped).view(values.dtype).view(values.shape)
