@@ -34,7 +34,7 @@ def measured_and_direct_ratio(layer, change, update=subtract_in_place):
     meter.finish()
     after = layer.weight.detach().double()
     assert meter.moved == {"weight"}
-    return meter.ratios["weight"], float((after - before).norm() / after.norm())
+    return meter.sizes["weight"].ratio, float((after - before).norm() / after.norm())
 
 
 def test_a_loop_that_assigns_to_data_reads_as_one_that_subtracts_in_place(mlp, batch):
@@ -101,7 +101,7 @@ def test_a_layer_that_is_resized_has_no_ratio():
     meter.start({"weight": layer.weight})
     layer.weight.data = torch.ones(5, 3)
     meter.finish()
-    assert meter.ratios == {}
+    assert meter.sizes == {}
 
 
 @pytest.mark.parametrize("update", [None, subtract_in_place, assign_data, replace_parameter])

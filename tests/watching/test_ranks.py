@@ -118,8 +118,7 @@ def test_ranks_are_added_up_and_one_writes(tmp_path, monkeypatch):
 
     for rank in (first, second):
         recorded, direct = rank["sharded"]["recorded"], rank["sharded"]["direct"]
-        assert recorded[:2] == pytest.approx(direct[:2], rel=1e-5)
-        assert np.isnan(recorded[2]) or recorded[2] == pytest.approx(direct[2], rel=1e-5)
+        assert recorded == pytest.approx(direct, rel=1e-5)
     assert np.isnan(first["one shard"]["recorded"]).all()
 
 

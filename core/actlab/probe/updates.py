@@ -36,21 +36,16 @@ class WeightsBefore:
 class UpdateMeter:
     """Measures the size of one update, over the size of the weights.
 
-    Call `start` before the update and `finish` after it. Given the `model`, the meter also follows
-    a parameter that the loop replaces with a new one of the same name.
+    Call `start` before the update and `finish` after it. Weights are looked up by name in `model`,
+    since the loop may replace a parameter with a new one.
     """
 
-    def __init__(self, model: nn.Module | None = None) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self.sizes: dict[str, UpdateSize] = {}  # of the latest measured update, by weight name
         self.moved: set[str] = set()  # the weights that have ever been seen to change
         self.step = -1  # the latest step at which the owner considered starting it
         self._model = model
         self._before: dict[str, WeightsBefore] = {}
-
-    @property
-    def ratios(self) -> dict[str, float]:
-        """Each weight's `update_ratio`. It is NaN if other processes hold part of the weight."""
-        return {name: size.ratio for name, size in self.sizes.items()}
 
     def start(self, weights: Mapping[str, Tensor]) -> None:
         """Remember these weights as they are now."""
@@ -101,7 +96,7 @@ class UpdateMeter:
         """Return the parameters that go by these names now."""
         # During a pass, FSDP puts temporary whole parameters in place of the shards that it trains.
         sharded = any(hasattr(weight, "to_local") for weight in weights.values())
-        if self._model is None or sharded:
+        if sharded:
             return weights
         current = ModuleIndex(self._model).weights
         return {name: current.get(name, weight) for name, weight in weights.items()}

@@ -56,7 +56,6 @@ class Window:
     # The weights' statistics, by their names.
     weight_norms: dict[str, dict[str, ShardedNorm]] = field(default_factory=dict)  # by metric first
     updates: dict[str, UpdateSize] = field(default_factory=dict)
-    by_weight: dict[str, dict[str, float]] = field(default_factory=dict)  # by metric first
 
     # The numbers of the whole network.
     task: TaskStats = field(default_factory=TaskStats)
@@ -195,7 +194,7 @@ class Window:
             return self.weight_norms[metric][weight].total
         if metric == "update_ratio" and weight in self.updates:
             return self.updates[weight].ratio
-        return self.by_weight.get(metric, {}).get(weight, math.nan)
+        return math.nan
 
     def _merge_layers(self, later: "Window") -> None:
         for site, stats in later.layers.items():
@@ -218,4 +217,3 @@ class Window:
                 known_norms[name] = known_norms.get(name, norm).merged(norm)
         for name, update in later.updates.items():
             self.updates[name] = self.updates.get(name, update).merged(update)
-        self.by_weight = later.by_weight | self.by_weight
