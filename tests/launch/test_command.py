@@ -117,6 +117,7 @@ print("sitecustomize" in sys.modules, "numpy" in sys.modules, sys.flags)
 import torch
 torch.manual_seed(0), torch.set_num_threads(1)
 gc.get_objects = None
+sys.stderr = open("errors.txt", "w", buffering=1)
 
 NEVER_CLOSED = open("never_closed.txt", "w")
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import gc
 import warnings
+import weakref
 
 import pytest
 import torch
@@ -98,6 +100,30 @@ def test_a_model_that_fills_the_memory_is_not_run_again(steps, mlp, loop, monkey
     assert last == (54 if steps else 32)
     assert "too little free memory" in said and f"verdict rests on step {last}." in said
     assert actlab.inspect(model, torch.randn(64, 8)).verdict == "healthy"
+
+
+def test_saving_a_model_that_holds_its_output_gives_no_warning(mlp, batch, tmp_path):
+    model = mlp()
+    with actlab.watch(model), warnings.catch_warnings(action="error"):
+        model.last_output = model(batch()[0])
+        torch.save(model, tmp_path / "model.pt")
+
+
+def test_nothing_of_the_script_is_held_once_its_run_is_dropped(loop):
+    """A script's globals that outlived it would leave its open files unflushed."""
+
+    class Swish(nn.Module):
+        def forward(self, x):
+            return x * x.sigmoid()
+
+    model = nn.Sequential(nn.Linear(8, 16), Swish(), nn.Linear(16, 3))
+    with actlab.watch(model) as run:
+        loop(model, torch.optim.Adam(model.parameters()), 10)
+    actlab.inspect(model, torch.randn(32, 8))
+    forward = weakref.ref(Swish.forward)
+    del run, model, Swish
+    gc.collect()
+    assert forward() is None
 
 
 class Flexible(nn.Module):

@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from torch.jit import ScriptModule
@@ -129,14 +129,17 @@ def _arguments_by_name(module: nn.Module, args: tuple) -> dict[str, Any]:
     return arguments
 
 
+# It holds the classes weakly. Otherwise it would keep a script's globals alive past its exit, and
+# the files that the script left open would never be flushed.
+_argument_names_by_class: WeakKeyDictionary[type, tuple[str, ...]] = WeakKeyDictionary()
+
+
 def _argument_names(module: nn.Module) -> tuple[str, ...]:
     """Return the names of the arguments of `forward` if one of them is a mask, or else none."""
     if isinstance(module, ScriptModule):
         return ()
-    return _argument_names_of(type(module).forward)
-
-
-@lru_cache(maxsize=1024)
-def _argument_names_of(forward: Callable) -> tuple[str, ...]:
-    names = tuple(inspect.signature(forward).parameters)[1:]
-    return names if MASK_ARGUMENTS.keys() & set(names) else ()
+    kind = type(module)
+    if kind not in _argument_names_by_class:
+        names = tuple(inspect.signature(kind.forward).parameters)[1:]
+        _argument_names_by_class[kind] = names if MASK_ARGUMENTS.keys() & set(names) else ()
+    return _argument_names_by_class[kind]

@@ -117,8 +117,10 @@ class ScriptWatcher:
             action(self._discovery)
 
     def _start_discovery(self) -> "Discovery":
+        from actlab.watching import output
         from actlab.watching.discovery import Discovery
 
+        output.uses_original_stderr = True
         options = self._options
         name, keep = Path(options["script"]).name, bool(options["handover_file"])
         return Discovery(name, self._living_modules, options["layers"], options["every"], keep=keep)

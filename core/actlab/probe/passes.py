@@ -177,12 +177,12 @@ class TrainingPass(ForwardPass):
     def _note_misuse_on_gradient(self, misuse: str, result: Tensor) -> None:
         """The call is a mistake only if it is trained on, and not if it is merely logged."""
         if result.requires_grad:
-            result.register_hook(lambda gradient: self.misuses.add(misuse))
+            result.register_hook(self.guard(lambda gradient: self.misuses.add(misuse)))
 
     def _mark_trained_on_gradient(self, tensor: Tensor) -> None:
         if tensor.grad_fn is not None:
             self._awaits_gradient = True
-            tensor.register_hook(self._mark_trained)
+            tensor.register_hook(self.guard(self._mark_trained))
 
     def _mark_trained(self, gradient: Tensor) -> None:
         self.trained = True

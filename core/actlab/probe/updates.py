@@ -43,7 +43,6 @@ class UpdateMeter:
     def __init__(self, model: nn.Module) -> None:
         self.sizes: dict[str, UpdateSize] = {}  # of the latest measured update, by weight name
         self.moved: set[str] = set()  # the weights that have ever been seen to change
-        self.step = -1  # the latest step at which the owner considered starting it
         self._model = model
         self._before: dict[str, WeightsBefore] = {}
 

@@ -25,11 +25,15 @@ LAYER_SCALARS = (
 DRAWING_SHARE = 0.02  # of the time, at most, goes on redrawing a notebook
 MAX_REDRAW_SECONDS = 30  # between two redraws, however slow they are
 
+# `actlab watch` sets this. If a script sends its stderr to a log file, our lines stay out of it.
+uses_original_stderr = False
+
 
 def say(text: str) -> None:
     """Print to stderr, clear of the user's results."""
+    stderr = sys.__stderr__ if uses_original_stderr else sys.stderr
     with suppress(OSError, ValueError):  # a closed pipe is no reason to end training
-        print(printable(text), file=sys.stderr, flush=True)
+        print(printable(text), file=stderr, flush=True)
 
 
 def summary(run: Run) -> str:
