@@ -1,221 +1,203 @@
-"""Why a network needs a curve with a slope, and how much gradient survives its depth."""
-
-from collections.abc import Mapping
+"""Why a network needs a curve, and why that curve needs a slope."""
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actlab.guide import trials
-from actlab.guide.results import Plot, Result, check, middle, points
-from actlab.guide.trials import SMALL, described, each_activation, for_lab, scores, trained
+from actlab.guide.results import EvidencePlot, Result, check, median, plot_points
+from actlab.guide.trials import (
+    ROUNDING,
+    SEEDS,
+    SMALL,
+    describe_setup,
+    each_activation,
+    final_scores,
+    lab_settings,
+    linear_layers,
+    train_on_seeds,
+    validation_inputs,
+)
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
 
-DEPTHS = (1, 3, 9)
-ROUNDING = 1e-9  # in float64
-SPLITS = 10
-BANDS = 5  # of the sigmoid's answer, from 0 to 1
+DEPTHS = (1, 3, 9)  # hidden layers
+CLEAR_LEAD = 0.1  # in accuracy
+SPLITS = 10  # of the patients, whose validation parts are pooled
+RISK_BANDS = 5  # into which the sigmoid's answer, from 0 to 1, is divided
+CALIBRATED = 0.1  # the mean gap between a predicted chance and what happened, at most
 NEWTON_STEPS = 8
 
 
-def collapsed(model: nn.Module) -> tuple[Tensor, Tensor]:
-    """The one weight matrix and bias that the layers multiply out to, activations ignored."""
-    first, *later = trials.linear_layers(model)
-    weight, bias = first.weight, first.bias
-    for layer in later:
-        weight, bias = layer.weight @ weight, layer(bias)
-    return weight, bias
-
-
-@torch.no_grad()
-def gap_to_one_layer(run: Run) -> float:
-    model, x = run.model().double(), run.data()[2].double()
-    return float((model(x) - nn.functional.linear(x, *collapsed(model))).abs().max())
-
-
 def one_linear_map() -> Result:
+    """Train linear and ReLU networks on two rings, and multiply the deepest ones' layers out."""
     base = SMALL.replace(dataset="circles", width=16)
-    variants = {
-        (label, f"{depth} deep"): experiment
-        for depth in DEPTHS
-        for label, experiment in each_activation(
-            base.replace(depth=depth), ["linear", "relu"]
-        ).items()
-    }
-    runs = trained(variants, weights=True)
+    variants = {}
+    for depth in DEPTHS:
+        by_label = each_activation(base.replace(depth=depth), ["linear", "relu"])
+        for label, experiment in by_label.items():
+            variants[label, f"{depth} deep"] = experiment
+    runs = train_on_seeds(variants, weights=True)
+    scores = {key: final_scores(seed_runs) for key, seed_runs in runs.items()}
+
     shallow, deep = f"{DEPTHS[0]} deep", f"{DEPTHS[-1]} deep"
-    gap, bent = (max(map(gap_to_one_layer, runs[label, deep])) for label in ("Linear", "ReLU"))
-    score = {key: middle(scores(own)) for key, own in runs.items()}
+    linear_gap = max(map(gap_to_one_layer, runs["Linear", deep]))
+    relu_gap = max(map(gap_to_one_layer, runs["ReLU", deep]))
+    deep_linear_score = median(scores["Linear", deep])
+    shallow_relu_score = median(scores["ReLU", shallow])
     return Result(
         checks=[
             check(
                 f"{DEPTHS[-1]} linear layers multiply out to a single one",
-                gap < ROUNDING,
-                f"Its answers differ from theirs by at most {gap:.0e}. With ReLU: by {bent:.3g}.",
+                linear_gap < ROUNDING,
+                f"Its answers differ from theirs by at most {linear_gap:.0e}. "
+                f"With ReLU: by {relu_gap:.3g}.",
             ),
             check(
                 "So depth cannot do what one bend does",
-                score["Linear", deep] < score["ReLU", shallow] - 0.1,
+                deep_linear_score < shallow_relu_score - CLEAR_LEAD,
                 f"On one ring inside another, {DEPTHS[-1]} linear layers get "
-                f"{score['Linear', deep]:.0%} right, and one ReLU layer "
-                f"{score['ReLU', shallow]:.0%}.",
+                f"{deep_linear_score:.0%} right, and one ReLU layer {shallow_relu_score:.0%}.",
             ),
         ],
         setup=f"Data: circles. Layers of {base.width} units, {base.steps} steps. "
-        f"Medians of {trials.SEEDS} seeds.",
-        plot=Plot(
-            question="How many unseen points does it get right?",
-            points=points({key: scores(own) for key, own in runs.items()}),
+        f"Medians of {SEEDS} seeds.",
+        plot=EvidencePlot(
+            question="How many unseen points does it get right?", points=plot_points(scores)
         ),
-        experiments=for_lab({label: variants[label, deep] for label in ("Linear", "ReLU")}),
+        experiments=lab_settings({label: variants[label, deep] for label in ("Linear", "ReLU")}),
     )
 
 
+@torch.no_grad()
+def gap_to_one_layer(run: Run) -> float:
+    """The largest difference between a network and the product of its linear layers."""
+    model = run.model().double()
+    first, *later = linear_layers(model)
+    weight: Tensor = first.weight
+    bias: Tensor = first.bias
+    for layer in later:
+        weight = layer.weight @ weight
+        bias = layer(bias)
+    x = validation_inputs(run).double()
+    return float((model(x) - nn.functional.linear(x, weight, bias)).abs().max())
+
+
 def step_gradient() -> Result:
+    """Train a step network and a sigmoid one, and count the weights that changed in each layer."""
     variants = each_activation(SMALL, ["step", "sigmoid"])
-    before = trained({k: e.replace(steps=0) for k, e in variants.items()}, weights=True)
-    runs = trained(variants, frames=5, weights=True)
-    names = [*(f"layer {n + 1}" for n in range(SMALL.depth)), "output"]
-    moved: dict[tuple[str, str], np.ndarray] = {}
+    untrained = {label: variant.replace(steps=0) for label, variant in variants.items()}
+    starts = train_on_seeds(untrained, weights=True)
+    runs = train_on_seeds(variants, frames=5, weights=True)
+
+    hidden_names = [f"layer {number}" for number in range(1, SMALL.depth + 1)]
+    moved = {}
+    largest_gradient = {}
     for label in variants:
-        by_seed = np.array(list(map(_weights_moved, before[label], runs[label])))
-        moved |= {(label, name): by_seed[:, index] for index, name in enumerate(names)}
-    largest = {k: max(r.recording.by_layer("grad_norm").max() for r in runs[k]) for k in runs}
-    hidden = max(moved["Step", name].max() for name in names[:-1])
+        by_seed = np.array(list(map(_shares_moved, starts[label], runs[label])))  # (seeds, layers)
+        for index, name in enumerate([*hidden_names, "output"]):
+            moved[label, name] = by_seed[:, index]
+        largest_gradient[label] = max(
+            run.recording.by_layer("grad_norm").max() for run in runs[label]
+        )
+    hidden_moved = max(moved["Step", name].max() for name in hidden_names)
     return Result(
         checks=[
             check(
                 "No gradient reaches a hidden layer",
-                largest["Step"] == 0,
-                f"The largest seen was {largest['Step']:.2g}. "
-                f"With sigmoid: {largest['Sigmoid']:.2g}.",
+                largest_gradient["Step"] == 0,
+                f"The largest seen was {largest_gradient['Step']:.2g}. "
+                f"With sigmoid: {largest_gradient['Sigmoid']:.2g}.",
             ),
             check(
                 "So the hidden weights never move",
-                hidden == 0,
-                f"{hidden:.0%} of them changed in {SMALL.steps} steps.",
+                hidden_moved == 0,
+                f"{hidden_moved:.0%} of them changed in {SMALL.steps} steps.",
             ),
         ],
         aside=f"The output layer has no step after it. It takes the step network to "
-        f"{middle(scores(runs['Step'])):.0%} accuracy; sigmoid reaches "
-        f"{middle(scores(runs['Sigmoid'])):.0%}.",
-        setup=described(SMALL),
-        plot=Plot(question="How many weights changed in training?", points=points(moved)),
-        experiments=for_lab(variants),
+        f"{median(final_scores(runs['Step'])):.0%} accuracy; sigmoid reaches "
+        f"{median(final_scores(runs['Sigmoid'])):.0%}.",
+        setup=describe_setup(SMALL),
+        plot=EvidencePlot(
+            question="How many weights changed in training?", points=plot_points(moved)
+        ),
+        experiments=lab_settings(variants),
     )
 
 
-def _weights_moved(before: Run, after: Run) -> list[float]:
-    layers = (trials.linear_layers(run.model()) for run in (before, after))
-    return [float((a.weight != b.weight).float().mean()) for a, b in zip(*layers, strict=True)]
+def _shares_moved(start: Run, end: Run) -> list[float]:
+    """For each linear layer, the share of its weights that differ between two runs."""
+    pairs = zip(linear_layers(start.model()), linear_layers(end.model()), strict=True)
+    return [float((before.weight != after.weight).float().mean()) for before, after in pairs]
+
+
+def probability() -> Result:
+    """Read one trained unit through a sigmoid and a step, and compare both with what happened."""
+    splits = [_validation_logits(seed) for seed in range(SPLITS)]
+    logits = torch.cat([split_logits for split_logits, _ in splits])
+    outcomes = torch.cat([split_outcomes for _, split_outcomes in splits])
+    chances = {
+        "Sigmoid": logits.sigmoid(),
+        "Step": (logits >= 0).double(),
+        "What happened": outcomes,
+    }
+    bands = (chances["Sigmoid"] * RISK_BANDS).long().clamp(max=RISK_BANDS - 1)
+    groups = [bands == band for band in bands.unique()]  # masks of patients, from low risk to high
+
+    group_means = {}
+    points = {}
+    for label, chance in chances.items():
+        group_means[label] = np.array([float(chance[group].mean()) for group in groups])
+        for number, mean in enumerate(group_means[label], start=1):
+            points[label, number] = mean
+    sigmoid_error = np.abs(group_means["Sigmoid"] - group_means["What happened"]).mean()
+    step_error = np.abs(group_means["Step"] - group_means["What happened"]).mean()
+    share_wrong = float((chances["Step"] != outcomes).double().mean())
+    return Result(
+        checks=[
+            check(
+                "Sigmoid's answer is within 10 points of how often it comes true",
+                sigmoid_error < CALIBRATED,
+                f"Over {len(groups)} groups of patients, from low risk to high, it is off by "
+                f"{100 * sigmoid_error:.0f} points on average.",
+            ),
+            check(
+                "Step's answer is not",
+                step_error >= CALIBRATED,
+                f"It is off by {100 * step_error:.0f} points: always certain, and wrong about "
+                f"{share_wrong:.0%} of patients.",
+            ),
+        ],
+        setup="Data: diabetes. One unit learns who will fare worse than average, and both curves "
+        f"read its sum. Unseen patients from {SPLITS} splits.",
+        plot=EvidencePlot(
+            question="What chance does each give, and what happened?",
+            along="group of patients, from low risk to high",
+            points=plot_points(points),
+        ),
+    )
 
 
 def fitted_unit(x: Tensor, y: Tensor) -> Tensor:
     """The weights of one sigmoid unit with the least cross-entropy, by Newton's method."""
     weights = x.new_zeros(x.shape[1])
     for _ in range(NEWTON_STEPS):
-        p = torch.sigmoid(x @ weights)
-        weights -= torch.linalg.solve(x.T * (p * (1 - p)) @ x, x.T @ (p - y))
+        chances = torch.sigmoid(x @ weights)  # (examples,)
+        gradient = x.T @ (chances - y)  # (inputs,)
+        hessian = x.T * (chances * (1 - chances)) @ x  # (inputs, inputs)
+        weights -= torch.linalg.solve(hessian, gradient)
     return weights
 
 
-def _held_out_logits(seed: int) -> tuple[Tensor, Tensor]:
+def _validation_logits(seed: int) -> tuple[Tensor, Tensor]:
     """One unit's sum for each unseen patient, and whether they fared worse than average."""
+
+    def with_bias_column(x: np.ndarray) -> Tensor:
+        return nn.functional.pad(torch.tensor(x).double(), (0, 1), value=1)
+
+    def above_average(y: np.ndarray) -> Tensor:
+        return torch.tensor(y.ravel() > 0).double()  # the targets are standardised
+
     split = Experiment(dataset="diabetes", seed=seed).split()
-    x, x_val = (  # a column of ones stands for the bias
-        nn.functional.pad(torch.tensor(rows).double(), (0, 1), value=1)
-        for rows in (split.x_train, split.x_val)
-    )
-    y, y_val = (torch.tensor(rows.ravel() > 0).double() for rows in (split.y_train, split.y_val))
-    return x_val @ fitted_unit(x, y), y_val
-
-
-def probability() -> Result:
-    logits, truth = map(torch.cat, zip(*map(_held_out_logits, range(SPLITS)), strict=True))
-    says = {"Sigmoid": logits.sigmoid(), "Step": (logits >= 0).double(), "What happened": truth}
-    band = (says["Sigmoid"] * BANDS).long().clamp(max=BANDS - 1)
-    groups = [band == index for index in band.unique()]
-    means = {k: np.array([float(own[rows].mean()) for rows in groups]) for k, own in says.items()}
-    off = {k: np.abs(own - means["What happened"]).mean() for k, own in means.items()}
-    wrong = float((says["Step"] != truth).double().mean())
-    return Result(
-        checks=[
-            check(
-                "Sigmoid's answer is within 10 points of how often it comes true",
-                off["Sigmoid"] < 0.1,
-                f"Over {len(groups)} groups of patients, from low risk to high, it is off by "
-                f"{100 * off['Sigmoid']:.0f} points on average.",
-            ),
-            check(
-                "Step's answer is not",
-                off["Step"] >= 0.1,
-                f"It is off by {100 * off['Step']:.0f} points: always certain, and wrong about "
-                f"{wrong:.0%} of patients.",
-            ),
-        ],
-        setup="Data: diabetes. One unit learns who will fare worse than average, and both curves "
-        f"read its sum. Unseen patients from {SPLITS} splits.",
-        plot=Plot(
-            question="What chance does each give, and what happened?",
-            along="group of patients, from low risk to high",
-            points=points({(k, n + 1): v for k in means for n, v in enumerate(means[k])}),
-        ),
-    )
-
-
-DEEP = Experiment(depth=20, steps=0)
-VANISHED = 0.01  # of the last layer's gradient
-
-
-def vanishing() -> Result:
-    cases = {
-        "Sigmoid": ("sigmoid", "xavier", "Sigmoid's vanishes, with Xavier weights"),
-        "Tanh": ("tanh", "xavier", "Tanh's vanishes, with Xavier weights"),
-        "Tanh, PyTorch's weights": (
-            "tanh", "torch_default", "Tanh's vanishes, with PyTorch's default weights",
-        ),
-    }  # fmt: skip
-    return _survival(cases, should_vanish=True)
-
-
-def kept() -> Result:
-    cases = {
-        "ReLU": ("relu", "he", "It keeps it with He weights"),
-        "ReLU, Xavier weights": ("relu", "xavier", "It keeps it with Xavier weights"),
-        "ReLU, PyTorch's weights": (
-            "relu", "torch_default", "It keeps it with PyTorch's default weights",
-        ),
-    }  # fmt: skip
-    return _survival(cases, should_vanish=False)
-
-
-def _survival(cases: Mapping[str, tuple[str, str, str]], *, should_vanish: bool) -> Result:
-    """A case is an activation, an initialisation, and what the textbook says of them."""
-    variants = {k: DEEP.replace(activation=name, init=init) for k, (name, init, _) in cases.items()}
-    arriving: dict[tuple[str, int], np.ndarray] = {}
-    for label, runs in trained(variants).items():
-        sizes = np.array([run.recording.by_layer("pre_grad_rms")[0] for run in runs])
-        arriving |= {(label, n + 1): sizes[:, n] / sizes[:, -1] for n in range(DEEP.depth)}
-    first = {label: middle(arriving[label, 1]) for label in cases}
-    return Result(
-        checks=[
-            check(statement, (first[label] < VANISHED) == should_vanish, _in_words(first[label]))
-            for label, (_, _, statement) in cases.items()
-        ],
-        setup=described(DEEP, f"Under {VANISHED:.0%} counts as vanished."),
-        plot=Plot(
-            question="How much of the last layer's gradient arrives?",
-            along="layer",
-            scale="log",
-            points=points(arriving),
-        ),
-        experiments=for_lab({k: e.replace(steps=SMALL.steps) for k, e in variants.items()}),
-    )
-
-
-def _in_words(ratio: float) -> str:
-    size = f"{ratio:.2g} times"
-    if 0 < ratio < VANISHED:
-        size = f"1/{float(f'{1 / ratio:.2g}'):,.0f} of"
-    return f"The first layer gets {size} what the last one gets."
+    weights = fitted_unit(with_bias_column(split.x_train), above_average(split.y_train))
+    return with_bias_column(split.x_val) @ weights, above_average(split.y_val)

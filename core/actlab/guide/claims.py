@@ -19,6 +19,7 @@ class Claim:
     experiment: str  # module:function
 
     def run(self) -> Result:
+        """Run the experiment. This imports torch, so it belongs in the worker."""
         return resolve_name(self.experiment)()
 
 
@@ -60,7 +61,7 @@ CHAPTERS = {
         "vanishing": Claim(
             "Their gradients vanish with depth.",
             "On the way back, every layer multiplies the gradient by a slope of less than 1.",
-            "actlab.guide.basics:vanishing",
+            "actlab.guide.gradients:vanishing",
         ),
     },
     "Why ReLU took over": {
@@ -77,7 +78,7 @@ CHAPTERS = {
         "keeps_gradient": Claim(
             "ReLU keeps its gradient.",
             "Wherever a unit is on, its slope is exactly 1.",
-            "actlab.guide.basics:kept",
+            "actlab.guide.gradients:kept",
         ),
         "generalises": Claim(
             "ReLU generalises well.",
@@ -130,6 +131,7 @@ CHAPTERS = {
         ),
     },
 }
+# The same claims, without their chapters.
 CLAIMS = {name: claim for chapter in CHAPTERS.values() for name, claim in chapter.items()}
 
 

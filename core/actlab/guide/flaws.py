@@ -2,125 +2,147 @@
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from actlab.guide import trials
-from actlab.guide.results import Plot, Result, check, middle, points
-from actlab.guide.trials import SMALL, described, each_activation, for_lab, shares, trained
+from actlab.guide.results import EvidencePlot, Result, check, median, plot_points
+from actlab.guide.trials import (
+    SEEDS,
+    SMALL,
+    describe_setup,
+    each_activation,
+    final_scores,
+    lab_settings,
+    linear_layers,
+    pre_activations,
+    shares,
+    train_on_seeds,
+    training_inputs,
+    validation_inputs,
+)
 from actlab.measure.curve import slope
 from actlab.run import Run
 
 POWERS = range(5)  # of ten, by which the inputs are multiplied
-WIDTHS = (1, 2, 4, 8)  # units for each input
-RECOVERED = 1e-6
-GRID = 2001  # points at which the fitted curve's slope is taken
-DRAWN_EVERY = 5
-
-
-@torch.no_grad()
-def _largest_output(run: Run, factor: float) -> float:
-    *hidden, _ = run.model().children()
-    return float(torch.nn.Sequential(*hidden)(run.data()[2] * factor).abs().max())
+UNITS_PER_INPUT = (1, 2, 4, 8)  # the widths of the layers whose inputs are worked out again
+RECOVERED = 1e-6  # the largest error in an input that counts as worked out exactly
+GRID_POINTS = 2001  # at which the fitted curve's slope is taken
+DRAWN_EVERY = 5  # of those points, for the chart
+JUST_OFF_ZERO = 1e-9
 
 
 def unbounded() -> Result:
+    """Feed trained networks ever larger inputs, and follow their last hidden layer's output."""
     variants = each_activation(SMALL, ["relu", "tanh"])
-    largest = {
-        (label, power): [_largest_output(run, 10**power) for run in runs]
-        for label, runs in trained(variants, weights=True).items()
-        for power in POWERS
-    }
-    (relu, wild_relu), (tanh, wild_tanh) = (
-        [middle(largest[label, power]) for power in (POWERS[0], POWERS[-1])] for label in variants
-    )
+    largest = {}
+    for label, runs in train_on_seeds(variants, weights=True).items():
+        for power in POWERS:
+            largest[label, power] = [_largest_output(run, 10**power) for run in runs]
     factor = 10 ** POWERS[-1]
+    relu_usual = median(largest["ReLU", POWERS[0]])
+    relu_scaled = median(largest["ReLU", POWERS[-1]])
+    tanh_usual = median(largest["Tanh", POWERS[0]])
+    tanh_scaled = median(largest["Tanh", POWERS[-1]])
     return Result(
         checks=[
             check(
                 "ReLU's outputs grow in step with the inputs",
-                wild_relu / relu > factor / 2,
-                f"With inputs {factor:,} times too large, its largest goes from {relu:,.0f} to "
-                f"{wild_relu:,.0f}.",
+                relu_scaled / relu_usual > factor / 2,
+                f"With inputs {factor:,} times too large, its largest goes from "
+                f"{relu_usual:,.0f} to {relu_scaled:,.0f}.",
             ),
             check(
                 "Tanh's stay put",
-                wild_tanh / tanh < 2,
-                f"Its largest goes from {tanh:.3f} to {wild_tanh:.3f}.",
+                tanh_scaled / tanh_usual < 2,
+                f"Its largest goes from {tanh_usual:.3f} to {tanh_scaled:.3f}.",
             ),
         ],
-        setup=described(SMALL, "Then unseen rows are scaled up."),
-        plot=Plot(
+        setup=describe_setup(SMALL, "Then unseen rows are scaled up."),
+        plot=EvidencePlot(
             question="How large does the last hidden layer's output get?",
             along="inputs multiplied by 10 to the power of",
             scale="log",
-            points=points(largest),
+            points=plot_points(largest),
         ),
-        experiments=for_lab(variants),
+        experiments=lab_settings(variants),
+    )
+
+
+@torch.no_grad()
+def _largest_output(run: Run, factor: float) -> float:
+    """The last hidden layer's largest output, when the inputs are multiplied by a factor."""
+    *hidden_blocks, _ = run.model().children()
+    outputs = nn.Sequential(*hidden_blocks)(validation_inputs(run) * factor)
+    return float(outputs.abs().max())
+
+
+def discards() -> Result:
+    """Try to work a ReLU layer's inputs out again from its outputs, at several widths."""
+    base = SMALL.replace(dataset="wine", depth=1, steps=0)
+    inputs = base.split().inputs
+    widths = [multiple * inputs for multiple in UNITS_PER_INPUT]
+    runs = train_on_seeds({width: base.replace(width=width) for width in widths}, weights=True)
+    recovered = {width: list(map(share_recovered, runs[width])) for width in widths}
+
+    zeros = median(shares(runs[widths[-1]], "sparsity"))
+    checks = [
+        check("About half of all values are thrown away", 0.4 <= zeros <= 0.6, f"{zeros:.0%} are.")
+    ]
+    for size, width in (("narrow", widths[0]), ("wide", widths[-1])):
+        share = median(recovered[width])
+        measured = (
+            f"From the outputs of {width} units, all {inputs} inputs can be worked out "
+            f"again for {share:.0%} of the rows."
+        )
+        checks.append(check(f"So a {size} layer loses part of its input", share < 1, measured))
+    return Result(
+        checks=checks,
+        setup=f"Data: wine. One layer, before any training. Medians of {SEEDS} seeds.",
+        plot=EvidencePlot(
+            question="How many rows can be rebuilt exactly from the outputs?",
+            points=plot_points({("ReLU", f"{width} units"): recovered[width] for width in widths}),
+        ),
     )
 
 
 @torch.no_grad()
 def share_recovered(run: Run) -> float:
-    """Of the rows, those that can be worked out again from the first layer's outputs. Each unit
-    that is on gives one equation."""
-    layer, x = trials.linear_layers(run.model().double())[0], run.data()[0].double()
-    outputs = layer(x).relu()
-    on = (outputs > 0)[..., None]
-    solved = torch.linalg.pinv(layer.weight * on) @ ((outputs - layer.bias)[..., None] * on)
-    return float(((solved[..., 0] - x).abs().amax(1) < RECOVERED).double().mean())
+    """The share of examples that can be worked out again from the first layer's outputs.
 
-
-def discards() -> Result:
-    base = SMALL.replace(dataset="wine", depth=1, steps=0)
-    inputs = base.split().inputs
-    runs = trained({n * inputs: base.replace(width=n * inputs) for n in WIDTHS}, weights=True)
-    recovered = {width: [share_recovered(run) for run in own] for width, own in runs.items()}
-    narrow, *_, wide = runs
-    zeros = middle(shares(runs[wide], "sparsity"))
-    return Result(
-        checks=[
-            check(
-                "About half of all values are thrown away", 0.4 <= zeros <= 0.6, f"{zeros:.0%} are."
-            ),
-            *(
-                check(
-                    f"So a {size} layer loses part of its input",
-                    middle(recovered[width]) < 1,
-                    f"From the outputs of {width} units, all {inputs} inputs can be worked out "
-                    f"again for {middle(recovered[width]):.0%} of the rows.",
-                )
-                for size, width in (("narrow", narrow), ("wide", wide))
-            ),
-        ],
-        setup=f"Data: wine. One layer, before any training. Medians of {trials.SEEDS} seeds.",
-        plot=Plot(
-            question="How many rows can be rebuilt exactly from the outputs?",
-            points=points({("ReLU", f"{width} units"): own for width, own in recovered.items()}),
-        ),
-    )
-
-
-def _fitted_slopes(run: Run) -> tuple[Tensor, Tensor]:
-    x = run.data()[0]
-    grid = torch.linspace(float(x.min()), float(x.max()), GRID, dtype=torch.float64)[:, None]
-    return grid[:, 0], slope(run.model().double(), grid)[1][:, 0]
+    Each active unit gives one linear equation for the inputs, and an inactive one gives none.
+    """
+    layer = linear_layers(run.model().double())[0]
+    x = training_inputs(run).double()  # (examples, inputs)
+    outputs = layer(x).relu()  # (examples, units)
+    is_active = (outputs > 0)[..., None]  # (examples, units, 1)
+    coefficients = layer.weight * is_active  # (examples, units, inputs)
+    right_sides = (outputs - layer.bias)[..., None] * is_active  # (examples, units, 1)
+    solved = (torch.linalg.pinv(coefficients) @ right_sides)[..., 0]  # (examples, inputs)
+    errors = (solved - x).abs().amax(1)
+    return float((errors < RECOVERED).double().mean())
 
 
 def kink() -> Result:
+    """Fit a sine wave with ReLU and with Swish, and look for jumps in the slope of each fit."""
     base = SMALL.replace(dataset="sine", depth=2, width=16, steps=600)
     variants = each_activation(base, ["relu", "swish"])
-    runs = trained(variants, weights=True)
-    fitted = {label: [_fitted_slopes(run) for run in own] for label, own in runs.items()}
-    jump = {k: middle([float(s.diff().abs().max()) for _, s in own]) for k, own in fitted.items()}
-    below, above = slope(torch.relu, torch.tensor([-1e-9, 1e-9]))[1].tolist()
+    runs = train_on_seeds(variants, weights=True)
+    largest_jump = {}
+    drawn = {}
+    for label in variants:
+        fits = [_fitted_slopes(run) for run in runs[label]]
+        largest_jump[label] = median([float(slopes.diff().abs().max()) for _, slopes in fits])
+        first_fit = torch.stack(fits[0], dim=1)  # (points, 2)
+        for x, fitted_slope in first_fit[::DRAWN_EVERY].tolist():
+            drawn[label, x] = fitted_slope
+
+    _, relu_slopes = slope(torch.relu, torch.tensor([-JUST_OFF_ZERO, JUST_OFF_ZERO]))
+    below, above = relu_slopes.tolist()
     with torch.no_grad():
-        pre = np.ravel([trials.pre_activations(r.model(), r.data()[0]) for r in runs["ReLU"]])
-    relu, swish = (middle(trials.scores(own)) for own in runs.values())
-    drawn = {
-        (label, x): value
-        for label, (first, *_) in fitted.items()
-        for x, value in torch.stack(first, dim=1)[::DRAWN_EVERY].tolist()
-    }
+        sums = np.ravel(
+            [pre_activations(run.model(), training_inputs(run)) for run in runs["ReLU"]]
+        )
+    relu_score = median(final_scores(runs["ReLU"]))
+    swish_score = median(final_scores(runs["Swish"]))
     return Result(
         checks=[
             check(
@@ -130,19 +152,27 @@ def kink() -> Result:
             ),
             check(
                 "So the slope of what it learns jumps too",
-                jump["ReLU"] > 10 * jump["Swish"],
-                f"Fitted to a sine wave, by up to {jump['ReLU']:.2g} between neighbouring points. "
-                f"With Swish: {jump['Swish']:.2g}.",
+                largest_jump["ReLU"] > 10 * largest_jump["Swish"],
+                f"Fitted to a sine wave, by up to {largest_jump['ReLU']:.2g} between neighbouring "
+                f"points. With Swish: {largest_jump['Swish']:.2g}.",
             ),
         ],
-        aside=f"Of {pre.size:,} pre-activations, {int((pre == 0).sum())} were on the kink. The fit "
-        f"has R² {relu:.3f} with ReLU and {swish:.3f} with Swish.",
-        setup=described(base, "The chart shows the first seed."),
-        plot=Plot(
+        aside=f"Of {sums.size:,} pre-activations, {int((sums == 0).sum())} were on the kink. The "
+        f"fit has R² {relu_score:.3f} with ReLU and {swish_score:.3f} with Swish.",
+        setup=describe_setup(base, "The chart shows the first seed."),
+        plot=EvidencePlot(
             question="What is the slope of the fitted wave?",
             along="input",
             scale="plain",
-            points=points(drawn),
+            points=plot_points(drawn),
         ),
-        experiments=for_lab(variants),
+        experiments=lab_settings(variants),
     )
+
+
+def _fitted_slopes(run: Run) -> tuple[Tensor, Tensor]:
+    """A grid over a network's one input, and the slope of its output at each point."""
+    x = training_inputs(run)
+    grid = torch.linspace(float(x.min()), float(x.max()), GRID_POINTS, dtype=torch.float64)
+    _, slopes = slope(run.model().double(), grid[:, None])
+    return grid, slopes[:, 0]

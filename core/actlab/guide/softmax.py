@@ -6,9 +6,9 @@ import numpy as np
 
 
 def probabilities(logits: Sequence[float] | np.ndarray) -> np.ndarray:
-    """Along the last axis."""
-    raised = np.exp(logits - np.max(logits, axis=-1, keepdims=True))
-    return raised / raised.sum(axis=-1, keepdims=True)
+    """Softmax along the last axis. The largest logit is subtracted so that none overflows."""
+    exponentials = np.exp(logits - np.max(logits, axis=-1, keepdims=True))
+    return exponentials / exponentials.sum(axis=-1, keepdims=True)
 
 
 def slopes(logits: Sequence[float] | np.ndarray) -> np.ndarray:

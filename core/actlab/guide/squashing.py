@@ -1,144 +1,168 @@
-"""Sigmoid and tanh: signs, speed and saturation."""
+"""Sigmoid and tanh: the signs of their gradients, their speed, and their saturation."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import nn
 
-from actlab.guide import trials
-from actlab.guide.results import Check, Plot, Result, check, middle, points
-from actlab.guide.trials import SMALL, described, each_activation, for_lab, shares, trained
+from actlab.guide.results import EvidencePlot, Result, check, median, plot_points
+from actlab.guide.trials import (
+    SMALL,
+    describe_setup,
+    each_activation,
+    lab_settings,
+    linear_layers,
+    shares,
+    train_on_seeds,
+)
 from actlab.run import Run
 
-BOTH = ("sigmoid", "tanh")
-BATCHES = 16
-RATES = {"sgd": (0.3, 1, 3, 10), "adam": (0.01, 0.03, 0.1, 0.3)}
-OPTIMIZERS = {"sgd": "plain SGD", "adam": "Adam"}
-LEARNT = 0.3  # a training loss; guessing gives 2.3
-SCALES = (1, 3, 10, 30)
-
-
-def share_of_one_sign(run: Run, batch: int) -> float:
-    """Of the second layer's units, whose inputs are the first layer's outputs."""
-    model, (x, y, _, _) = run.model(), run.data()
-    weight, agree = trials.linear_layers(model)[1].weight, []
-    for rows in torch.arange(BATCHES * batch).view(BATCHES, batch):
-        loss = nn.functional.cross_entropy(model(x[rows]), y[rows])
-        (gradient,) = torch.autograd.grad(loss, weight)
-        agree.append((gradient >= 0).all(1) | (gradient <= 0).all(1))
-    return float(torch.cat(agree).float().mean())
+SQUASHERS = ("sigmoid", "tanh")
+LABELS = ("Sigmoid", "Tanh")
+BATCHES = 16  # whose gradients are looked at, in each run
+RATES = {"sgd": (0.3, 1, 3, 10), "adam": (0.01, 0.03, 0.1, 0.3)}  # each gets the best of these
+OPTIMIZER_NAMES = {"sgd": "plain SGD", "adam": "Adam"}
+LEARNT = 0.3  # the training loss that ends the race; guessing gives 2.3
+SCALES = (1, 3, 10, 30)  # by which the starting weights are multiplied
 
 
 def one_sign() -> Result:
+    """Count the units whose weight gradients share a sign, for one example and for a batch."""
     base = SMALL.replace(steps=50)
-    variants = each_activation(base, BOTH)
-    one, many = "one example", f"a batch of {base.batch_size}"
-    agree = {
-        (label, place): [share_of_one_sign(run, batch) for run in runs]
-        for label, runs in trained(variants, weights=True).items()
-        for place, batch in ((one, 1), (many, base.batch_size))
-    }
-    share = {key: middle(own) for key, own in agree.items()}
+    variants = each_activation(base, SQUASHERS)
+    single, batch = "one example", f"a batch of {base.batch_size}"
+    agreeing = {}
+    for label, runs in train_on_seeds(variants, weights=True).items():
+        agreeing[label, single] = [share_of_one_sign(run, 1) for run in runs]
+        agreeing[label, batch] = [share_of_one_sign(run, base.batch_size) for run in runs]
+    share = {key: median(by_seed) for key, by_seed in agreeing.items()}
     return Result(
         checks=[
             check(
                 "After sigmoid, every unit's weight gradients share a sign",
-                min(agree["Sigmoid", one]) == 1,
-                f"True of {share['Sigmoid', one]:.0%} of units, one example at a time.",
+                min(agreeing["Sigmoid", single]) == 1,
+                f"True of {share['Sigmoid', single]:.0%} of units, one example at a time.",
             ),
             check(
                 "After tanh they are free to differ",
-                share["Tanh", one] < 0.5,
-                f"They share a sign in {share['Tanh', one]:.0%} of units.",
+                share["Tanh", single] < 0.5,
+                f"They share a sign in {share['Tanh', single]:.0%} of units.",
             ),
         ],
-        aside=f"Training adds up {many}. Then it is true of {share['Sigmoid', many]:.0%} of the "
+        aside=f"Training adds up {batch}. Then it is true of {share['Sigmoid', batch]:.0%} of the "
         "units after sigmoid.",
-        setup=described(base, "Measured at the second layer."),
-        plot=Plot(
-            question="In how many units do all gradients share a sign?", points=points(agree)
+        setup=describe_setup(base, "Measured at the second layer."),
+        plot=EvidencePlot(
+            question="In how many units do all gradients share a sign?",
+            points=plot_points(agreeing),
         ),
-        experiments=for_lab(variants),
+        experiments=lab_settings(variants),
+    )
+
+
+def share_of_one_sign(run: Run, batch_size: int) -> float:
+    """Measure it at the second layer, whose inputs are the first layer's outputs."""
+    model = run.model()
+    x, y, _, _ = run.data()
+    weight = linear_layers(model)[1].weight
+    has_one_sign = []
+    for indices in torch.arange(BATCHES * batch_size).view(BATCHES, batch_size):
+        loss = nn.functional.cross_entropy(model(x[indices]), y[indices])
+        (gradient,) = torch.autograd.grad(loss, weight)  # (units, inputs)
+        has_one_sign.append((gradient >= 0).all(1) | (gradient <= 0).all(1))
+    return float(torch.cat(has_one_sign).float().mean())
+
+
+def tanh_faster() -> Result:
+    """Race the two to a low training loss, each at its best learning rate for each optimizer."""
+    base = SMALL.replace(depth=2, steps=100)
+    variants = {}
+    for label, experiment in each_activation(base, SQUASHERS).items():
+        for optimizer, rates in RATES.items():
+            for rate in rates:
+                variants[label, optimizer, rate] = experiment.replace(optimizer=optimizer, lr=rate)
+    runs = train_on_seeds(variants, frames=9)
+    steps_taken = {key: median(list(map(steps_to_learn, runs[key]))) for key in runs}
+
+    def fastest(label: str, optimizer: str) -> tuple[str, str, float]:
+        keys = [(label, optimizer, rate) for rate in RATES[optimizer]]
+        return min(keys, key=lambda key: steps_taken[key])
+
+    def in_words(steps: float) -> str:
+        return f"{steps:.0f}" if np.isfinite(steps) else f"over {base.steps}"
+
+    checks = []
+    for optimizer, name in OPTIMIZER_NAMES.items():
+        tanh = steps_taken[fastest("Tanh", optimizer)]
+        sigmoid = steps_taken[fastest("Sigmoid", optimizer)]
+        measured = (
+            f"It takes {in_words(tanh)} steps to bring the loss down to {LEARNT}. "
+            f"Sigmoid takes {in_words(sigmoid)}."
+        )
+        checks.append(check(f"Tanh gets there first with {name}", tanh < sigmoid, measured))
+
+    shown = {label: fastest(label, "sgd") for label in LABELS}
+    return Result(
+        checks=checks,
+        setup=describe_setup(base, f"Each gets the best of {len(RATES['sgd'])} learning rates."),
+        plot=EvidencePlot(
+            question="How fast does the loss fall, with plain SGD?",
+            along="step",
+            scale="log",
+            points=plot_points(_losses_by_step({label: runs[shown[label]] for label in LABELS})),
+        ),
+        experiments=lab_settings({label: variants[shown[label]] for label in LABELS}),
     )
 
 
 def steps_to_learn(run: Run) -> float:
-    """When the training loss first fell to LEARNT, between the frames on either side."""
-    steps, loss = run.recording.steps, np.log(run.recording.overall("loss"))
-    below = np.flatnonzero(loss <= np.log(LEARNT))
-    if not len(below):
+    """When the training loss first fell to LEARNT, interpolated between two frames' log losses."""
+    log_losses = np.log(run.recording.overall("loss"))
+    frames_below = np.flatnonzero(log_losses <= np.log(LEARNT))
+    if len(frames_below) == 0:
         return np.inf
-    around = [below[0], max(below[0] - 1, 0)]
-    return float(np.interp(np.log(LEARNT), loss[around], steps[around]))
+    first = frames_below[0]
+    around = [first, max(first - 1, 0)]  # in the order of rising loss, which `interp` needs
+    return float(np.interp(np.log(LEARNT), log_losses[around], run.recording.steps[around]))
 
 
-def _pace(runs: Sequence[Run]) -> float:
-    return middle([steps_to_learn(run) for run in runs])
-
-
-def tanh_faster() -> Result:
-    base = SMALL.replace(depth=2, steps=100)
-    variants = {
-        (label, optimizer, rate): experiment.replace(optimizer=optimizer, lr=rate)
-        for label, experiment in each_activation(base, BOTH).items()
-        for optimizer, rates in RATES.items()
-        for rate in rates
-    }
-    runs = trained(variants, frames=9)
-    best = {
-        kind: min((key for key in runs if key[:2] == kind), key=lambda key: _pace(runs[key]))
-        for kind in dict.fromkeys(key[:2] for key in runs)
-    }
-
-    def race(optimizer: str) -> Check:
-        tanh, sigmoid = (_pace(runs[best[label, optimizer]]) for label in ("Tanh", "Sigmoid"))
-        took = [f"{n:.0f}" if np.isfinite(n) else f"over {base.steps}" for n in (tanh, sigmoid)]
-        return check(
-            f"Tanh gets there first with {OPTIMIZERS[optimizer]}",
-            tanh < sigmoid,
-            f"It takes {took[0]} steps to bring the loss down to {LEARNT}. "
-            f"Sigmoid takes {took[1]}.",
-        )
-
-    shown = {label: best[label, "sgd"] for label in ("Sigmoid", "Tanh")}
+def _losses_by_step(runs: Mapping[str, Sequence[Run]]) -> dict[tuple[str, int], list[float]]:
+    """The seeds' training losses, by label and step. A run that diverged has fewer frames."""
     losses: dict[tuple[str, int], list[float]] = {}
-    for label, key in shown.items():
-        for frame in (frame for run in runs[key] for frame in run.recording.frames):
-            losses.setdefault((label, frame.step), []).append(frame.overall["loss"])
-    return Result(
-        checks=[race(optimizer) for optimizer in RATES],
-        setup=described(base, f"Each gets the best of {len(RATES['sgd'])} learning rates."),
-        plot=Plot(
-            question="How fast does the loss fall, with plain SGD?",
-            along="step",
-            scale="log",
-            points=points(losses),
-        ),
-        experiments=for_lab({label: variants[key] for label, key in shown.items()}),
-    )
+    for label, seed_runs in runs.items():
+        for run in seed_runs:
+            for frame in run.recording.frames:
+                losses.setdefault((label, frame.step), []).append(frame.overall["loss"])
+    return losses
 
 
 def saturation() -> Result:
+    """Scale up the weights of untrained networks, and count the outputs on a level tail."""
     base = SMALL.replace(steps=0)
-    variants = {
-        (label, f"weights × {scale}"): experiment.replace(init_scale=scale)
-        for scale in SCALES
-        for label, experiment in each_activation(base, BOTH).items()
-    }
-    level = {key: shares(runs, "saturated") for key, runs in trained(variants).items()}
-    usual, large, labels = f"weights × {SCALES[0]}", f"weights × {SCALES[-1]}", ("Sigmoid", "Tanh")
+    variants = {}
+    for scale in SCALES:
+        for label, experiment in each_activation(base, SQUASHERS).items():
+            variants[label, f"weights × {scale}"] = experiment.replace(init_scale=scale)
+    saturated = {key: shares(runs, "saturated") for key, runs in train_on_seeds(variants).items()}
+
+    usual, large = f"weights × {SCALES[0]}", f"weights × {SCALES[-1]}"
+    checks = []
+    for label in LABELS:
+        with_large = median(saturated[label, large])
+        with_usual = median(saturated[label, usual])
+        statement = f"Large weights put most of {label.lower()}'s outputs on its tails"
+        measured = (
+            f"{with_large:.0%} with weights {SCALES[-1]} times the usual size, and "
+            f"{with_usual:.0%} with the usual ones."
+        )
+        checks.append(check(statement, with_large > 0.5, measured))
+    trainable = {label: variants[label, large].replace(steps=SMALL.steps) for label in LABELS}
     return Result(
-        checks=[
-            check(
-                f"Large weights put most of {label.lower()}'s outputs on its tails",
-                middle(level[label, large]) > 0.5,
-                f"{middle(level[label, large]):.0%} with weights {SCALES[-1]} times the usual "
-                f"size, and {middle(level[label, usual]):.0%} with the usual ones.",
-            )
-            for label in labels
-        ],
-        setup=described(base, "Xavier weights."),
-        plot=Plot(question="How many outputs are on a level tail?", points=points(level)),
-        experiments=for_lab({k: variants[k, large].replace(steps=SMALL.steps) for k in labels}),
+        checks=checks,
+        setup=describe_setup(base, "Xavier weights."),
+        plot=EvidencePlot(
+            question="How many outputs are on a level tail?", points=plot_points(saturated)
+        ),
+        experiments=lab_settings(trainable),
     )
