@@ -49,6 +49,7 @@ def layer_outputs(run):
     return torch.stack(outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CLAIMS)
 def test_every_claim_gives_finite_figures_and_a_valid_chart(name):
     plot = result(name).plot
@@ -59,12 +60,14 @@ def test_every_claim_gives_finite_figures_and_a_valid_chart(name):
     assert chart.tables(plot.points)["points"]["middle"].null_count == 0
 
 
+@pytest.mark.slow
 def test_linear_layers_collapse_and_relu_layers_do_not():
     assert result("linear").outcome == "holds"
     assert basics.gap_to_one_layer(rerun("linear", "ReLU", steps=0)[0]) > 0.01
     assert medians("linear")["Linear", "9 deep"] < 0.7  # no line parts two rings
 
 
+@pytest.mark.slow
 def test_only_the_output_layer_learns_behind_a_step():
     moved = medians("step")
     assert [moved["Step", f"layer {n}"] for n in (1, 2, 3)] == [0, 0, 0]
@@ -72,6 +75,7 @@ def test_only_the_output_layer_learns_behind_a_step():
     assert result("step").outcome == "holds"
 
 
+@pytest.mark.slow
 def test_the_sigmoid_unit_is_logistic_regression_and_is_calibrated():
     x = torch.randn(300, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     y = (x[:, 0] + torch.linspace(-2, 2, 300) > 0).double()
@@ -81,12 +85,14 @@ def test_the_sigmoid_unit_is_logistic_regression_and_is_calibrated():
     assert result("probability").outcome == "holds"
 
 
+@pytest.mark.slow
 def test_gradients_share_a_sign_for_one_example_only():
     share = medians("one_sign")
     assert (share["Sigmoid", "one example"], share["Tanh", "one example"]) == (1, 0)
     assert share["Sigmoid", "a batch of 64"] < 0.5
 
 
+@pytest.mark.slow
 def test_the_race_is_timed_between_frames_at_rates_inside_the_grid():
     frames = [Frame(step, {"loss": 2 * math.exp(-step / 20)}, {}, {}) for step in (0, 10, 100)]
     expected = 20 * math.log(2 / squashing.LEARNT)
@@ -97,12 +103,14 @@ def test_the_race_is_timed_between_frames_at_rates_inside_the_grid():
     assert result("tanh_faster").outcome == "holds"
 
 
+@pytest.mark.slow
 def test_saturation_is_where_tanh_has_a_twentieth_of_its_slope():
     outputs = map(layer_outputs, rerun("saturation", "Tanh", steps=0))
     expected = np.median([float((1 - y**2 <= 0.05).float().mean()) for y in outputs])
     assert medians("saturation")["Tanh", "weights × 30"] == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "series", "factor"),
     [  # the typical slope, times the root of fan-in × the weights' variance
@@ -117,12 +125,14 @@ def test_each_layer_scales_the_gradient_as_theory_says(name, series, factor):
     assert medians(name)[series, 1] ** (1 / 19) == pytest.approx(factor, rel=0.06)
 
 
+@pytest.mark.slow
 def test_the_outcome_follows_the_figures_against_the_textbook():
     assert held("vanishing") == [True, False, True]
     assert held("keeps_gradient") == [True, False, False]
     assert result("vanishing").outcome == "partly"
 
 
+@pytest.mark.slow
 def test_sparsity_is_the_share_of_zeros():
     zeros = [float((layer_outputs(run) == 0).float().mean()) for run in rerun("sparse", "ReLU")]
     assert medians("sparse")["ReLU", "after training"] == pytest.approx(np.median(zeros), abs=1e-3)
@@ -135,6 +145,7 @@ def test_cheapness_is_decided_by_the_clock(monkeypatch):
     assert strengths.cheap().outcome == "fails"
 
 
+@pytest.mark.slow
 def test_generalisation_is_accuracy_on_unseen_rows():
     right = []
     for run in rerun("generalises", "ReLU"):
@@ -143,6 +154,7 @@ def test_generalisation_is_accuracy_on_unseen_rows():
     assert medians("generalises")["ReLU", "digits"] == pytest.approx(np.median(right))
 
 
+@pytest.mark.slow
 def test_pruning_removes_exactly_the_silent_units():
     run = rerun("pruning", "ReLU")[0]
     firing = (layer_outputs(run) > 0).any(dim=1).sum(dim=1).tolist()
@@ -154,12 +166,14 @@ def test_pruning_removes_exactly_the_silent_units():
     assert held("pruning")[0]
 
 
+@pytest.mark.slow
 def test_relu_is_homogeneous_and_tanh_bounded():
     largest = medians("unbounded")
     assert largest["ReLU", 4] / largest["ReLU", 3] == pytest.approx(10, rel=1e-3)
     assert 0.99 < largest["Tanh", 4] <= 1
 
 
+@pytest.mark.slow
 def test_an_input_is_recovered_when_as_many_units_are_on_as_it_has_values():
     run = actlab.train(actlab.Experiment(dataset="wine", depth=1, width=26, steps=0))
     enough = (layer_outputs(run)[0] > 0).sum(dim=1) >= 13
@@ -167,6 +181,7 @@ def test_an_input_is_recovered_when_as_many_units_are_on_as_it_has_values():
     assert held("discards") == [True, True, False]
 
 
+@pytest.mark.slow
 def test_the_slope_of_a_relu_fit_is_a_staircase():
     slopes = {label: set() for label in ("ReLU", "Swish")}
     for (label, _), value in medians("kink").items():
@@ -175,6 +190,7 @@ def test_the_slope_of_a_relu_fit_is_a_staircase():
     assert result("kink").outcome == "holds"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
@@ -189,6 +205,7 @@ def test_dead_units_are_those_that_never_fire(name, fault):
     assert medians(name)[dying.NO_FAULT, fault] < 0.15 < np.median(dead)
 
 
+@pytest.mark.slow
 def test_a_leak_or_swish_helps_a_bad_start_but_not_large_steps():
     helped = dict(zip(dying.TO_RESCUE, held("rescue"), strict=True))
     assert helped["A bias of −1"]

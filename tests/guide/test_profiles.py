@@ -64,6 +64,7 @@ def test_the_charts_are_valid(measured):
     assert charts.CURVE.tables(trace)["flat"].to_pylist() == [{"x": -8, "x2": 0}]
 
 
+@pytest.mark.slow
 def test_what_the_page_imports_needs_no_torch():
     code = (
         "import sys, actlab.charts.guide; from actlab.guide import claims, softmax; "

@@ -20,7 +20,7 @@ def rows():
 
 @pytest.fixture
 def listed(rows):
-    return list(zip(*(own.split(64) for own in rows), strict=True))
+    return list(zip(*(tensor.split(64) for tensor in rows), strict=True))
 
 
 @pytest.fixture

@@ -53,9 +53,8 @@ def test_the_pasted_lines_train_as_the_change_does(changes, listed, plain):
     model, data = Mixed(), [(3 * x + 1, y) for x, y in listed]
     optimizer = torch.optim.Adam([*model.parameters()][1:], 0.01)
     task = Task(model, data, F.nll_loss, optimizer, 8)
-    ours, unchanged = (
-        actlab.train(own, frames=2).model() for own in (task.replace(**changes), task)
-    )
+    ours = actlab.train(task.replace(**changes), frames=2).model()
+    unchanged = plain(*copy.deepcopy((model, optimizer)), data, 8, F.nll_loss).eval()
     names = {"torch": torch, "nn": nn, "model": model, "optimizer": optimizer}
     torch.manual_seed(0)
     exec(task.replace(**changes).edit().code, names)
@@ -148,7 +147,7 @@ def test_standardised_inputs_and_targets_stay_in_the_users_units(rows):
 
 def test_dropout_is_put_in_where_there_is_none(mlp, rows):
     model = actlab.train(Task(mlp, rows, F.cross_entropy, steps=1, dropout=0.25)).model()
-    assert [own.p for own in model.modules() if isinstance(own, nn.Dropout)] == [0.25, 0.25]
+    assert [layer.p for layer in model.modules() if isinstance(layer, nn.Dropout)] == [0.25, 0.25]
 
 
 class Recurrent(nn.Module):

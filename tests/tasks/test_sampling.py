@@ -16,6 +16,7 @@ def ids(data):
     return {number for _, y in listed for number in y.tolist()}
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     rows=st.integers(60, 900),
@@ -30,7 +31,9 @@ def test_held_out_rows_are_never_trained_on(rows, size, steps, form):
         "pair": (x, y),
         "list": list(zip(x.split(size), y.split(size), strict=True)),
         "shuffled": DataLoader(TensorDataset(x, y), size, shuffle=True),
-        "with replacement": [(x[own], y[own]) for own in torch.randint(rows, (3 * steps, size))],
+        "with replacement": [
+            (x[picks], y[picks]) for picks in torch.randint(rows, (3 * steps, size))
+        ],
     }[form]
     trained, held = sampling.sample(batches.checked("data", given, paired=True), None, steps)
     distinct = len(ids(trained) | ids(held))
@@ -76,7 +79,7 @@ def test_sorted_data_has_every_class_on_both_sides():
     y = torch.arange(2000) // 500
     data = list(zip(torch.randn(2000, 3).split(20), y.split(20), strict=True))
     for side in sampling.sample(data, None, 300):
-        assert {int(own[1][0]) for own in side} == {0, 1, 2, 3}
+        assert {int(y[0]) for _, y in side} == {0, 1, 2, 3}
 
 
 def test_a_graph_is_not_cut_into_rows():

@@ -54,6 +54,7 @@ def test_dead_units_are_those_of_the_final_weights(mlp, rows):
     assert run.dead_units == dead and dead["3"]
 
 
+@pytest.mark.slow
 def test_nothing_of_the_users_is_touched(mlp, rows):
     model, generator = mlp(nn.Dropout(0.1)), torch.Generator().manual_seed(3)
     optimizer = torch.optim.Adam(model.parameters())
@@ -70,7 +71,7 @@ def test_nothing_of_the_users_is_touched(mlp, rows):
     assert_same(one.model(), other.model())
     assert state() == before and not optimizer.state
     assert_same(model, start)
-    assert [own.grad for own in model.parameters()] == [None] * 6
+    assert [parameter.grad for parameter in model.parameters()] == [None] * 6
 
 
 class Tangled(nn.Module):
@@ -92,6 +93,7 @@ def test_a_lambda_a_part_in_eval_mode_and_work_in_place_on_the_input(listed, pla
     assert_same(run.model(), plain(model, torch.optim.Adam(model.parameters()), data, 16))
 
 
+@pytest.mark.slow
 def test_frames_and_other_threads_do_not_change_the_result(mlp, rows):
     task, found = Task(mlp(nn.Dropout(0.2)), rows, F.cross_entropy, steps=30), {}
 
@@ -181,6 +183,7 @@ def test_bad_arguments_are_refused_with_the_cause(mlp, rows, listed):
     assert model[0].weight.grad is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("can_be_sent", [True, False])
 def test_helper_processes_give_the_same_table(can_be_sent, mlp, rows, monkeypatch):
     held = None if can_be_sent else (number for number in range(3))
@@ -191,6 +194,7 @@ def test_helper_processes_give_the_same_table(can_be_sent, mlp, rows, monkeypatc
     assert actlab.sweep(task, lr=[0.01, 1], activation=["tanh", None]).equals(alone)
 
 
+@pytest.mark.slow
 def test_a_saved_run_has_its_changes_and_weights_but_no_code(mlp, rows, tmp_path):
     run = actlab.train(Task(mlp, rows, F.cross_entropy, steps=10, activation="tanh"))
     opened = actlab.load(run.export(tmp_path / "run.zip"))
@@ -201,6 +205,7 @@ def test_a_saved_run_has_its_changes_and_weights_but_no_code(mlp, rows, tmp_path
         opened.model()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("network", ["cnn", "transformer"])
 def test_the_built_in_networks_learn(network, tmp_path):
     run = actlab.train(built_in(network), frames=2, folder=tmp_path / "run")
