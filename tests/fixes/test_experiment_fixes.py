@@ -43,6 +43,7 @@ def train(experiment):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_top_fix_undoes_the_fault_and_holds_on_a_new_seed(fault):
     sick = SMALL.replace(**fault)
     fixes = actlab.try_fixes(train(sick))
@@ -79,6 +80,7 @@ def test_a_healthy_run_needs_no_change():
     assert (top.changes, top.works, top.verdict) == ({}, True, "healthy")
 
 
+@pytest.mark.slow
 def test_overfitting_is_cured_on_held_out_rows():
     sick = Experiment(dataset="diabetes", depth=3, lr=0.003, steps=600, seed=1)
     run = train(sick)
@@ -88,11 +90,13 @@ def test_overfitting_is_cured_on_held_out_rows():
     assert top.scores[0] > run.history.val_score.iloc[-1] + 0.2
 
 
+@pytest.mark.slow
 def test_several_faults_at_once():
     sick = SMALL.replace(bias=-6.0, init_scale=0.0, lr=1e-7, activation="step", steps=40)
     assert actlab.try_fixes(train(sick))[0].works
 
 
+@pytest.mark.slow
 def test_nothing_works_where_there_is_nothing_to_learn(tmp_path):
     rows = [f"{x},{y}" for x in range(4) for y in (-1.5, 1.5) * 10]  # y is independent of x
     (tmp_path / "noise.csv").write_text("\n".join(["x,y", *rows]))

@@ -184,11 +184,12 @@ def test_a_task_that_cannot_be_sent_names_the_object(mlp, rows):
     class Counter:
         def __init__(self):
             self.ticks = (tick for tick in range(10**6))
+            self.calls = 0
 
     counter = Counter()
 
     def counting_loss(output, y):
-        next(counter.ticks)
+        counter.calls += 1
         return F.cross_entropy(output, y)
 
     task = Task(mlp, rows, counting_loss, steps=3)

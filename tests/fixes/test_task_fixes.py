@@ -31,6 +31,7 @@ def accuracy(model, scale=1):
     return (model.eval()(x * scale).argmax(1) == x[:, :3].argmax(1)).float().mean()
 
 
+@pytest.mark.slow
 def test_a_watched_run_is_cured_by_its_pasted_lines_and_nothing_is_touched(mlp, listed, plain):
     def sick():
         model = mlp()
@@ -66,6 +67,7 @@ def test_a_watched_run_is_cured_by_its_pasted_lines_and_nothing_is_touched(mlp, 
 
 
 @pytest.mark.parametrize("fault", ["cleared too soon", "clipped to nothing"])
+@pytest.mark.slow
 def test_a_fault_of_the_loop_is_called_that(fault, mlp, listed):
     model = mlp()
     optimizer = torch.optim.SGD(model.parameters(), 0.3)
@@ -81,6 +83,7 @@ def test_a_fault_of_the_loop_is_called_that(fault, mlp, listed):
     assert "the fault lies in your loop" in tables.conclusion([control])
 
 
+@pytest.mark.slow
 def test_a_pasted_rate_holds_against_a_schedule(mlp, listed):
     def script(code=""):
         model = mlp()
@@ -138,6 +141,7 @@ def test_a_copy_of_a_watched_model_never_calls_the_original(mlp, rows):
     assert model[0].weight.grad is None and other[0].weight.grad is not None
 
 
+@pytest.mark.slow
 def test_removing_the_cause_beats_hiding_it(rows):
     """A lower rate keeps the sigmoid away from 0 and 1, and so hides the log of 0."""
     x, y = rows[0], (rows[0][:, :1] > 0).float()
@@ -154,6 +158,7 @@ def test_removing_the_cause_beats_hiding_it(rows):
     assert actlab.try_fixes(run)[0].changes == {"output": "linear", "loss": "auto"}
 
 
+@pytest.mark.slow
 def test_pretrained_weights_are_never_redrawn_unasked(mlp, listed, plain):
     plain(model := mlp(), torch.optim.Adam(model.parameters(), 0.02), listed, 200)
     task = Task(model, listed, F.cross_entropy, steps=100, lr=3)
@@ -165,6 +170,7 @@ def test_pretrained_weights_are_never_redrawn_unasked(mlp, listed, plain):
     torch.testing.assert_close(started.state_dict(), model.state_dict())
 
 
+@pytest.mark.slow
 def test_a_time_budget_ends_the_trials_and_claims_nothing(mlp, rows):
     def slow(output, y):
         time.sleep(0.01)
@@ -251,6 +257,7 @@ sys.exit(3)
 """
 
 
+@pytest.mark.slow
 def test_the_command_runs_the_script_once_and_then_tries_fixes(tmp_path, home):
     (tmp_path / "train.py").write_text(SCRIPT)
     line = [sys.executable, "-c", "from actlab.cli import app; app()", "watch", "--fix", "train.py"]

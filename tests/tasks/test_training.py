@@ -189,7 +189,7 @@ def test_helper_processes_give_the_same_table(can_be_sent, mlp, rows, monkeypatc
     held = None if can_be_sent else (number for number in range(3))
     task = Task(mlp, rows, lambda out, y: (held, F.cross_entropy(out, y))[1], steps=20)
     alone = actlab.sweep(task, lr=[0.01, 1], activation=["tanh", None])
-    assert (task.sampled().source.packed is not None) == can_be_sent
+    assert task.sampled().source.can_be_sent == can_be_sent
     monkeypatch.setattr(parallel, "cores", lambda: 2)
     assert actlab.sweep(task, lr=[0.01, 1], activation=["tanh", None]).equals(alone)
 

@@ -18,12 +18,16 @@ from typing import IO, Any
 
 import cloudpickle
 import torch
+from torch import nn
+from torch.nn.utils import parametrize
 
 from actlab.errors import InputError
 
 LOCK = type(threading.Lock())
 REENTRANT_LOCK = type(threading.RLock())
 CSV_WRITER = type(csv.writer(io.StringIO()))
+
+Reduced = tuple[Any, ...]  # as `__reduce__` returns it: a function, its arguments and any state
 
 
 def to_bytes(parts: Mapping[str, Any]) -> bytes:
@@ -35,7 +39,8 @@ def to_bytes(parts: Mapping[str, Any]) -> bytes:
 
         def reducer_override(self, value: Any) -> Any:
             visited.append(value)
-            return _replacement(value) or super().reducer_override(value)
+            replacement = _reduce_code(value) or _reduce_resource(value)
+            return replacement or super().reducer_override(value)
 
     # Unlike `pickle`, `torch.save` writes a storage only once, however many tensors view it.
     pickle_module = ModuleType(__name__)
@@ -78,7 +83,7 @@ class _NotebookCells:
     def __init__(self, visited: list[Any]) -> None:
         self._visited = visited
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Reduced:
         cells = {}
         for value in self._visited:
             if isinstance(value, FunctionType):
@@ -89,20 +94,41 @@ class _NotebookCells:
         return dict, (cells,)
 
 
-def _replacement(value: Any) -> tuple[Any, ...] | None:
-    """How to rebuild code, a lock or an open file, in the form that `__reduce__` returns."""
+def _reduce_code(value: Any) -> Reduced | None:
+    """For the code and modules that cloudpickle refuses or spoils."""
     kind = type(value)
     if kind is CodeType:  # cloudpickle would drop the name of its file, which messages need
         return marshal.loads, (marshal.dumps(value),)
+    if kind is FunctionType and hasattr(value, "get_compiler_config"):  # from `torch.compile`
+        return _itself, (value.__wrapped__,)
+    if issubclass(kind, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+        return torch.jit.load, (io.BytesIO(value.save_to_buffer()),)
+    if issubclass(kind, nn.Module) and parametrize.is_parametrized(value):
+        # Its class was made on the fly, so it refuses to be pickled. cloudpickle can send a class.
+        original: Any = parametrize.type_before_parametrizations(value)
+        return _empty_instance, (kind,), original.__getstate__(value)
+    return None
+
+
+def _itself(value: Any) -> Any:
+    return value
+
+
+def _empty_instance(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _reduce_resource(value: Any) -> Reduced | None:
+    """A lock is replaced by a new one, and a file that can be written by a sink."""
+    kind = type(value)
     if kind is LOCK or kind is REENTRANT_LOCK:
         return _new_lock, (kind is REENTRANT_LOCK,)
     if kind is CSV_WRITER:
         return _csv_sink, ()
     if not issubclass(kind, io.IOBase) or kind in (io.BytesIO, io.StringIO):
         return None
-    is_text = isinstance(value, io.TextIOBase)
     if value.closed or value.writable():
-        return _sink, (is_text,)
+        return _sink, (isinstance(value, io.TextIOBase),)
     return None
 
 
@@ -121,7 +147,7 @@ def _csv_sink() -> Any:
 
 
 def _describe_last(visited: list[Any]) -> str:
-    """Such as "a socket, in `Net.client.connection`": the object at which pickling stopped."""
+    """Such as "a socket, `Net.client.connection`": the object at which pickling stopped."""
     if not visited:
         return "something that cannot be pickled"
     culprit = visited[-1]

@@ -1,6 +1,7 @@
 """Fixes that are proven by training them, on three seeds, beside the unchanged run."""
 
 import math
+import time
 from collections.abc import Callable, Generator
 from contextlib import closing
 
@@ -31,7 +32,8 @@ def try_fixes(
     is_positive = isinstance(seconds, int | float) and seconds > 0
     if seconds is not None and not is_positive:
         raise InputError(f"seconds: should be a positive number (got {seconds!r:.40})")
-    search = Search(run, _subject_of(run), seconds or math.inf)
+    began = time.monotonic()
+    search = Search(run, _subject_of(run), seconds or math.inf, began)
     bar = Progress(console=Console(stderr=True), transient=True, disable=bool(progress))
     with bar, closing(_rankings(run, search)) as rankings:
         line = bar.add_task("Trying fixes", total=None)
@@ -47,7 +49,7 @@ def trials(run: Run) -> Generator[list[Fix], None, None]:
 
     The last ranking is kept with the run.
     """
-    return _rankings(run, Search(run, _subject_of(run), math.inf))
+    return _rankings(run, Search(run, _subject_of(run), math.inf, time.monotonic()))
 
 
 def _subject_of(run: Run) -> Subject:

@@ -61,6 +61,7 @@ class Helper:
             enter_scratch=enter_scratch,
             users_directory=Path.cwd(),
             import_path=import_path(),
+            environment=dict(os.environ),
         )
         future = self._submit(job.run)
         future.add_done_callback(self._clean_up_if_dead)
@@ -103,9 +104,11 @@ class ConfinedJob:
     enter_scratch: bool
     users_directory: Path
     import_path: list[str]
+    environment: dict[str, str]  # the helper may have started before the user set a variable
 
     def run(self) -> Any:
         sys.path[:] = self.import_path
+        os.environ.update(self.environment)
         with scratch.scratch_folder(
             self.scratch_folder, self.users_directory, enter=self.enter_scratch
         ):

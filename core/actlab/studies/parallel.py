@@ -145,23 +145,21 @@ def parallel_map(
     """
     jobs = iter(jobs)
     first_jobs = list(islice(jobs, 2))
-    members = [member for chunk in first_jobs for member in chunk.values()]
-    task = members[0] if members and isinstance(members[0], Task) else None
+    if not first_jobs:
+        return
+    first_member = next(iter(first_jobs[0].values()))
+    task = first_member if isinstance(first_member, Task) else None
     fallback = None
     with ExitStack() as stack:
         if scheduler:
-            if task is not None:
-                task.source.to_bytes()  # Dask's own error would not say what cannot be sent
-            cluster = pools.dask_cluster(partial(_on_threads, 1, work), scheduler)
-            chosen = [stack.enter_context(cluster)]
+            chosen = _dask(stack, work, scheduler, task)
         elif task is None or is_our_process:
-            wants_help = helpers and len(first_jobs) > 1 and all(map(_can_share, members))
-            count = cores() - 1 if wants_help else 0
+            count = _helpers_beside_this_process(first_jobs) if helpers else 0
             chosen = _this_process_and_helpers(stack, work, count, task)
         elif trials or (helpers and _can_send(task)):
-            first_jobs += islice(jobs, cores())
+            first_jobs += islice(jobs, cores())  # no more helpers start than there are jobs
             chosen = _confined_helpers(stack, work, task, len(first_jobs))
-            if not trials:
+            if not trials:  # a search keeps its helper from one round to the next
                 fallback = pools.callers_thread(work)
                 stack.callback(release_gpu, task)
         else:
@@ -174,7 +172,7 @@ def parallel_map(
 def start_helpers(subject: AnySettings, trainings: int) -> None:
     """Starts a task's helpers ahead of its study, since each takes seconds to import torch."""
     if isinstance(subject, Task) and not is_our_process and can_start_helpers():
-        for helper in shared_helpers(_helper_count(subject, trainings), confined=True):
+        for helper in shared_helpers(_confined_helper_count(subject, trainings), confined=True):
             helper.start()
 
 
@@ -195,7 +193,7 @@ def release_gpu(subject: AnySettings) -> None:
 
 
 def _can_send(task: Task) -> bool:
-    return can_start_helpers() and task.source.packed is not None
+    return can_start_helpers() and task.source.can_be_sent
 
 
 def _can_share(member: AnySettings) -> bool:
@@ -205,8 +203,21 @@ def _can_share(member: AnySettings) -> bool:
     return member.device == "cpu" and can_start_helpers()
 
 
-def _helper_count(task: Task, trainings: int) -> int:
+def _helpers_beside_this_process(first_jobs: list[Chunk]) -> int:
+    members = [member for chunk in first_jobs for member in chunk.values()]
+    if len(first_jobs) > 1 and all(map(_can_share, members)):
+        return cores() - 1
+    return 0
+
+
+def _confined_helper_count(task: Task, trainings: int) -> int:
     return min(cores(), trainings) if task.place.type == "cpu" else 1
+
+
+def _dask(stack: ExitStack, work: Work, scheduler: str, task: Task | None) -> list[Pool]:
+    if task is not None:
+        task.source.to_bytes()  # raises if it cannot be sent, more clearly than Dask would
+    return [stack.enter_context(pools.dask_cluster(partial(_on_threads, 1, work), scheduler))]
 
 
 def _this_process_and_helpers(
@@ -223,9 +234,9 @@ def _this_process_and_helpers(
 
 
 def _confined_helpers(stack: ExitStack, work: Work, task: Task, trainings: int) -> list[Pool]:
-    helpers = shared_helpers(_helper_count(task, trainings), confined=True)
+    helpers = shared_helpers(_confined_helper_count(task, trainings), confined=True)
     # The thread count changes how sums round, so it does not depend on the number of trainings.
-    has_all_cores = _helper_count(task, UNLIMITED) == 1
+    has_all_cores = _confined_helper_count(task, UNLIMITED) == 1
     work = partial(_on_threads, allowed_threads() if has_all_cores else 1, work)
     work = partial(_with_default_dtype, task.source.default_dtype, work)
     # A loader may read files by relative paths in compiled code, as OpenCV and HDF5 do.

@@ -89,12 +89,13 @@ class Search:
     `train_many`, and so to a helper process.
     """
 
-    def __init__(self, run: Run, subject: Subject, seconds: float) -> None:
+    def __init__(self, run: Run, subject: Subject, seconds: float, began: float) -> None:
+        """It has `seconds` from `began`, a time of `time.monotonic`."""
         self._run = run
         self.subject = subject
         self._strategy = FOR_TASKS if isinstance(subject, Task) else FOR_MLPS
         self._seconds = seconds
-        self._began = time.monotonic()
+        self._began = began
         self._control = Trial({})
         self._trials = [self._control]
         self._is_failed_watch = run.experiment is None and run.verdict in SICK

@@ -148,12 +148,12 @@ class Source:
         return self._bytes
 
     @cached_property
-    def packed(self) -> bytes | None:
-        """As `to_bytes`, or None if it cannot be sent."""
+    def can_be_sent(self) -> bool:
         try:
-            return self.to_bytes()
+            self.to_bytes()
         except InputError:
-            return None
+            return False
+        return True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (self.token, self.to_bytes(), import_path())
