@@ -189,7 +189,7 @@ def test_a_lost_connection_pauses_every_job_and_coming_back_resumes_it(lab):
 
 
 def test_after_a_long_absence_the_run_goes_on_from_where_it_was(lab, monkeypatch):
-    monkeypatch.setattr(client, "AWAY_SECONDS", 0)
+    monkeypatch.setattr(client, "PARKED_SECONDS", 0)
     step_to(lab, 3)
     job = lab.job
     lab.tab.leave()

@@ -1,7 +1,10 @@
-"""The commands. Heavy imports wait inside them, so that `--help` answers at once."""
+"""The `actlab` command and its subcommands.
+
+Heavy imports wait inside the commands, so that `--help` and a mistyped flag are answered at once.
+A command's docstring is its help text.
+"""
 
 import functools
-import inspect
 import io
 import os
 import runpy
@@ -13,15 +16,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from actlab import resources
+from actlab.cli import flags
 from actlab.errors import InputError, printable
-from actlab.settings.experiment import SETTINGS, Experiment, choices, parse_setting
 from actlab.settings.grid import parse_values, usual
 from actlab.settings.stress import ACTIVATIONS, SEEDS
 
 if TYPE_CHECKING:
     import pandas as pd
 
-SICK_EXIT, ERROR_EXIT = 1, 2
+EXIT_UNHEALTHY = 1  # the run failed `report --check` or `--strict`
+EXIT_BAD_INPUT = 2  # as for any usage error
+
+DEFAULT_SWEEP_AXES = ("init_scale", "lr")
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -39,66 +45,51 @@ Scheduler = Annotated[
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
-    """Register a command. Its **settings become a flag for each field of Experiment."""
+    """Register a command, which reports bad input in one line and without a traceback.
+
+    Its **settings become a flag for each field of `Experiment`, and hold only the flags given.
+    """
 
     @functools.wraps(function)
-    def checked(**arguments: Any) -> None:
+    def run_command(**arguments: Any) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows is not UTF-8
             sys.stdout.reconfigure(errors="replace")
+        given = {name: value for name, value in arguments.items() if value is not None}
         try:
-            function(**{name: value for name, value in arguments.items() if value is not None})
+            function(**given)
         except (InputError, OSError) as error:
             typer.echo(f"Error: {printable(error)}", err=True)
-            raise typer.Exit(ERROR_EXIT) from None
+            raise typer.Exit(EXIT_BAD_INPUT) from None
 
-    own = list(inspect.signature(function).parameters.values())
-    if own[-1].kind is inspect.Parameter.VAR_KEYWORD:
-        own[-1:] = [_flag(name) for name in Experiment.model_fields]
-    vars(checked)["__signature__"] = inspect.Signature(own)
-    checked.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
-    return app.command()(checked)
-
-
-def _flag(name: str) -> inspect.Parameter:
-    field, flag = Experiment.model_fields[name], name.replace("_", "-")
-    text = SETTINGS[name].help
-    if choices(name):
-        text += f" ({', '.join(choices(name))})"
-    if field.default not in (None, ()):
-        text += f"  [default: {field.default}]"
-    switch = field.annotation is bool
-    names = f"--{flag}/--no-{flag}" if switch else f"--{flag}"
-    option = typer.Option(names, help=text, show_default=False, metavar=None if switch else "VALUE")
-    annotation = Annotated[bool | None, option] if switch else Annotated[str | None, option]
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+    # Typer reads both of these to find a command's arguments and options.
+    signature = flags.signature_with_flags(function)
+    vars(run_command)["__signature__"] = signature
+    run_command.__annotations__ = {
+        name: parameter.annotation for name, parameter in signature.parameters.items()
+    }
+    return app.command()(run_command)
 
 
-def _parsed(name: str, value: Any) -> Any:
-    return parse_setting(name, value) if isinstance(value, str) else value
+def _export_study(
+    table: "pd.DataFrame", paths: list[Path], export: Callable[[Path], Path]
+) -> list[Path]:
+    """Export a study to each path, and return the files written.
 
-
-def _experiment(file: Path | None, settings: dict[str, Any]) -> Experiment:
-    parsed = {name: _parsed(name, value) for name, value in settings.items()}
-    return (Experiment.load(file) if file else Experiment()).replace(**parsed)
-
-
-def _keep(table: "pd.DataFrame", paths: list[Path], export: Callable[[Path], Path]) -> list[Path]:
-    """Export a study. With nowhere to go, or if that fails, its table is kept under the home."""
+    Its results are never lost: with no path, or if an export fails, the table goes under the home.
+    """
     from actlab.report.export import table_csv
     from actlab.store import home
     from actlab.store.folder import write_whole
 
-    spare = home.home() / "sweeps" / f"{home.new_folder().name}.csv"
+    fallback = home.home() / "sweeps" / f"{home.new_folder().name}.csv"
+    if not paths:
+        write_whole(fallback, table_csv(table))
+        return [fallback]
     try:
-        if paths:
-            return list(map(export, paths))
+        return [export(path) for path in paths]
     except (InputError, OSError) as error:
-        write_whole(spare, table_csv(table))
-        raise InputError(f"{error}. The results are in {spare}") from None
-    write_whole(spare, table_csv(table))
-    return [spare]
+        write_whole(fallback, table_csv(table))
+        raise InputError(f"{error}. The results are in {fallback}") from None
 
 
 @app.callback(invoke_without_command=True)
@@ -119,15 +110,21 @@ def dashboard(
 ) -> None:
     """See what an activation does inside a network. Without a command, opens the dashboard."""
     if context.invoked_subcommand is None:
-        page = os.fspath(resources.folder("dashboard") / "app.py")
-        options = ["--server.port", str(port)] if port else []
-        options += ["--", "--task", os.fspath(task)] if task else []
-        sys.argv = ["streamlit", "run", page, *options]
-        runpy.run_module("streamlit", run_name="__main__")
+        _serve_dashboard(port, task)
     elif task:
         raise typer.BadParameter(
             "it opens the dashboard, and takes no command", param_hint="--task"
         )
+
+
+def _serve_dashboard(port: int | None, task: Path | None) -> None:
+    """Do what `python -m streamlit run app.py` does, in this process."""
+    sys.argv = ["streamlit", "run", os.fspath(resources.folder("dashboard") / "app.py")]
+    if port:
+        sys.argv += ["--server.port", str(port)]
+    if task:
+        sys.argv += ["--", "--task", os.fspath(task)]  # what follows "--" goes to app.py
+    runpy.run_module("streamlit", run_name="__main__")
 
 
 @command
@@ -138,13 +135,15 @@ def train(
     **settings: Any,
 ) -> None:
     """Train one network, and say what is wrong with it."""
-    experiment = _experiment(file, settings)
+    experiment = flags.experiment_from(file, settings)
+
     from actlab import terminal
     from actlab.report import export as exports
     from actlab.store import home
     from actlab.studies import fixes
     from actlab.studies import train as training
 
+    # A path that cannot be written is refused now, and not after the training.
     paths = [exports.check(path, exports.FORMATS, [experiment.dataset]) for path in export or ()]
     terminal.show_data(experiment)
     with terminal.progress("Training", experiment.steps) as advance:
@@ -168,21 +167,15 @@ def sweep(
     Give a flag several values (--activation relu,tanh) or a range (--lr 0.0001..1/16) to vary it.
     With none varied, it maps --init-scale against --lr.
     """
-    axes = {}
-    for name, text in list(settings.items()):
-        values = (
-            parse_values(name, text)
-            if isinstance(text, str) and name not in ("target", "columns")
-            else [text]
-        )
-        if len(values) > 1:
-            axes[name] = [_parsed(name, value) for value in values]
-            del settings[name]
-        elif values:
-            settings[name] = values[0]
-    experiment = _experiment(file, settings)
-    free = [name for name in ("init_scale", "lr") if name not in settings]
-    axes = axes or {name: parse_values(name, usual(name)) for name in free}
+    fixed, axes = flags.split_fixed_and_varied(settings)
+    experiment = flags.experiment_from(file, fixed)
+    if not axes:
+        axes = {
+            name: parse_values(name, usual(name))
+            for name in DEFAULT_SWEEP_AXES
+            if name not in fixed
+        }
+
     from actlab import terminal
     from actlab.report import export as exports
     from actlab.studies import sweep as sweeps
@@ -192,7 +185,9 @@ def sweep(
     paths = [exports.check(export, formats, datasets)] if export else []
     with terminal.progress("Sweeping", None) as advance:
         table = sweeps.sweep(experiment, scheduler=scheduler, progress=advance, **axes)
-    written = _keep(table, paths, lambda path: exports.write(path, formats, table, datasets))
+    written = _export_study(
+        table, paths, lambda path: exports.write(path, formats, table, datasets)
+    )
     terminal.show_sweep(table, list(axes))
     terminal.show_files(None, written)
 
@@ -209,8 +204,9 @@ def stress(
 ) -> None:
     """See where each activation breaks: deep, with large steps or weights, with a negative bias,
     or on unscaled data. Choose them with --activation relu,tanh; formulas work too."""
-    names = parse_values("activation", settings.pop("activation", ",".join(ACTIVATIONS)))
-    experiment = _experiment(file, settings)
+    activations = parse_values("activation", settings.pop("activation", ",".join(ACTIVATIONS)))
+    experiment = flags.experiment_from(file, settings)
+
     from actlab import terminal
     from actlab.report import export as exports
     from actlab.report.stress import FORMATS
@@ -219,9 +215,11 @@ def stress(
     paths = [exports.check(path, FORMATS, [experiment.dataset]) for path in export or ()]
     terminal.show_data(experiment)
     with terminal.progress("Training", None) as advance:
-        found = sweeps.stress(experiment, names, seeds=seeds, scheduler=scheduler, progress=advance)
-    written = _keep(found.table, paths, found.export)
-    terminal.show_stress(found)
+        result = sweeps.stress(
+            experiment, activations, seeds=seeds, scheduler=scheduler, progress=advance
+        )
+    written = _export_study(result.table, paths, result.export)
+    terminal.show_stress(result)
     terminal.show_files(None, written)
 
 
@@ -262,9 +260,12 @@ def report(
     from actlab import terminal
     from actlab.run import load
 
-    opened = load(run)
-    terminal.show_run(opened, advice=not any(fix.works for fix in opened.fixes))
-    terminal.show_fixes(opened)
-    terminal.show_files(None, map(opened.export, export or ()))
-    if (check and opened.verdict != "healthy") or (strict and opened.state != "healthy"):
-        raise typer.Exit(SICK_EXIT)
+    saved = load(run)
+    has_working_fix = any(fix.works for fix in saved.fixes)
+    terminal.show_run(saved, advice=not has_working_fix)
+    terminal.show_fixes(saved)
+    terminal.show_files(None, map(saved.export, export or ()))
+    if check and saved.verdict != "healthy":
+        raise typer.Exit(EXIT_UNHEALTHY)
+    if strict and saved.state != "healthy":  # unlike the verdict, the state counts warnings
+        raise typer.Exit(EXIT_UNHEALTHY)
