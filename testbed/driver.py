@@ -13,18 +13,26 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from playwright.sync_api import Browser, Locator, Page, sync_playwright
+from playwright.sync_api import Browser, BrowserContext, Locator, Page, sync_playwright
 
 ROOT = Path(__file__).parents[1]
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-PATIENCE_MS = 60_000
+CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
+CHROMIUM_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-sync",
+]
+TIMEOUT_MS = 60_000  # for anything to happen; long, since the computer may be busy
 
 
 @dataclass
 class Server:
+    """A running dashboard."""
+
     process: psutil.Popen
     port: int
-    home: Path
+    home: Path  # where it keeps its runs and its log
 
     @property
     def url(self) -> str:
@@ -35,33 +43,36 @@ class Server:
         return (self.home / "server.log").read_text()
 
     def family(self) -> list[psutil.Process]:
+        """Return the server's process, followed by its worker and any helpers of that."""
         return [self.process, *self.process.children(recursive=True)]
 
     def memory(self) -> int:
-        """Resident bytes of the server and all its processes."""
+        """Return the resident bytes of the server and all its processes."""
         return sum(process.memory_info().rss for process in self.family())
 
 
 @contextmanager
 def serving(home: Path, task: Path | None = None) -> Iterator[Server]:
-    """`streamlit run dashboard/app.py`, or `actlab --task`, on a free port. It keeps its runs under
-    `home`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    """Start the dashboard on a free port, as a user would, and kill it afterwards."""
+    port = _free_port()
+    if task is None:
+        streamlit = [sys.executable, "-m", "streamlit"]
+        command = [*streamlit, "run", "dashboard/app.py", "--server.port", str(port)]
+    else:
+        actlab = Path(sys.executable).with_name("actlab")
+        command = [str(actlab), "--task", str(task), "--port", str(port)]
+
     home.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "streamlit", "run", "dashboard/app.py", "--server.port"]
-    if task:
-        command = [str(Path(sys.executable).with_name("actlab")), "--task", str(task), "--port"]
     with (home / "server.log").open("w") as log:
         process = psutil.Popen(
-            [*command, str(port)],
+            command,
             cwd=ROOT,
             env=os.environ | {"ACTLAB_HOME": str(home), "STREAMLIT_SERVER_HEADLESS": "true"},
             stdout=log,
             stderr=subprocess.STDOUT,
         )
     try:
-        _await_port(port, process)
+        _wait_until_listening(port, process)
         yield Server(process, port, home)
     finally:
         with suppress(psutil.NoSuchProcess):
@@ -69,8 +80,13 @@ def serving(home: Path, task: Path | None = None) -> Iterator[Server]:
         process.wait()
 
 
-def _await_port(port: int, process: psutil.Popen) -> None:
-    deadline = time.monotonic() + PATIENCE_MS / 1000
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def _wait_until_listening(port: int, process: psutil.Popen) -> None:
+    deadline = time.monotonic() + TIMEOUT_MS / 1000
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(ConnectionRefusedError), socket.create_connection(("127.0.0.1", port)):
             return
@@ -80,26 +96,36 @@ def _await_port(port: int, process: psutil.Popen) -> None:
 
 @contextmanager
 def chromium() -> Iterator[Browser]:
-    """The Chromium or Chrome on PATH, or else the one from `playwright install chromium`."""
-    found = filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome")))
+    """Launch the Chromium or Chrome on PATH, or else the one from `playwright install chromium`."""
+    installed = [path for name in CHROMIUM_NAMES if (path := shutil.which(name))]
+    executable = installed[0] if installed else None
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=next(found, None), args=QUIET)
+        browser = playwright.chromium.launch(executable_path=executable, args=CHROMIUM_FLAGS)
         yield browser
         browser.close()
 
 
 def new_page(browser: Browser, width: int = 1440, height: int = 900, **options: Any) -> Page:
+    """Open a tab that has nothing in its cache, as on a user's first visit."""
     page = browser.new_page(viewport={"width": width, "height": height}, **options)
-    page.set_default_timeout(PATIENCE_MS)
+    page.set_default_timeout(TIMEOUT_MS)
     return page
 
 
+def new_window(browser: Browser, width: int = 1440, height: int = 900) -> BrowserContext:
+    """Open a window whose tabs share a cache, so that all but the first load quickly."""
+    window = browser.new_context(viewport={"width": width, "height": height})
+    window.set_default_timeout(TIMEOUT_MS)
+    return window
+
+
 def canvas(page: Page, chart: str) -> Locator:
+    """Locate a chart by the name that `show.panel` was given."""
     return page.locator(f"[data-testid=stColumn]:has(#chart-{chart}) canvas")
 
 
 def control(page: Page, name: str) -> Locator:
-    """During a rerun, a control's outgoing copy can still stand beside it."""
+    """Locate a control by the start of its key, but not its outgoing copy during a rerun."""
     return page.locator(f"[class*=st-key-{name}_]:not([data-stale=true])")
 
 

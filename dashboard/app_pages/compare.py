@@ -2,14 +2,19 @@
 
 import streamlit as st
 
-from ui import settings, side_by_side, stress, varying
-from ui.tab import Tab
+from ui.common import sidebar, varying
+from ui.common.tab import Tab
+from ui.compare import side_by_side, stress
 
 VIEWS = {"stress": "Stress test", "side": "Side by side"}
 
 tab: Tab = st.session_state.tab
-fault = settings.take_changes(tab)
+settings_error = sidebar.take_changes(tab)
+
 toolbar = st.container(horizontal=True, vertical_alignment="bottom")
 with toolbar:
     view = varying.switch(tab, "view", "View", VIEWS)
-(stress if view == "stress" else side_by_side).page(tab, toolbar, fault)
+if view == "stress":
+    stress.page(tab, toolbar, settings_error)
+else:
+    side_by_side.page(tab, toolbar, settings_error)

@@ -3,8 +3,8 @@
 import streamlit as st
 
 from actlab.guide.claims import CHAPTERS, HIDDEN_ADVICE, OUTPUT_ADVICE
-from ui import guide, guide_curves
-from ui.tab import Tab
+from ui.common.tab import Tab
+from ui.guide import claims, curves, markup, softmax
 
 SECTIONS = {
     "curves": "Meet the curves",
@@ -12,24 +12,24 @@ SECTIONS = {
     "claims": "Is the textbook right?",
     "choosing": "Which should I use?",
 }
+TEXT_PIXELS = 760  # the width of a paragraph
+
+
+def section(anchor: str, introduction: str) -> None:
+    st.header(SECTIONS[anchor], anchor=anchor)
+    st.markdown(introduction, width=TEXT_PIXELS)
+
 
 tab: Tab = st.session_state.tab
-guide.styles()
-
-
-def section(anchor: str, lead: str) -> None:
-    st.header(SECTIONS[anchor], anchor=anchor)
-    st.markdown(lead, width=760)
-
-
-guide.part("contents", SECTIONS)
+markup.styles()
+markup.part("contents", SECTIONS)
 
 section(
     "curves",
     "A unit adds up its inputs and passes the sum through a curve, its *activation*. It learns by "
     "following that curve's slope, so most trouble begins where the curve is flat.",
 )
-guide_curves.gallery(tab)
+curves.gallery(tab)
 
 section(
     "softmax",
@@ -37,7 +37,7 @@ section(
     "Push one score far above the rest, and watch every slope vanish. That is why it is paired "
     "with cross-entropy, whose logarithm cancels the flattening.",
 )
-guide_curves.softmax_sliders()
+softmax.sliders_and_charts()
 
 section(
     "claims",
@@ -45,14 +45,14 @@ section(
     "or not the textbook agrees. In the charts, thin lines and pale bands run from the lowest "
     "seed to the highest.",
 )
-for chapter, claims in CHAPTERS.items():
+for chapter, claims_by_name in CHAPTERS.items():
     st.subheader(chapter, anchor=False)
-    for name, claim in claims.items():
-        guide.card(tab, name, claim)
+    for name, claim in claims_by_name.items():
+        claims.card(tab, name, claim)
 
 section("choosing", "These are starting points. The Compare page tests them on your own data.")
 hidden, output = st.columns(2, border=True)
 with hidden:
-    guide.part("advice", "In hidden layers", HIDDEN_ADVICE)
+    markup.part("advice", "In hidden layers", HIDDEN_ADVICE)
 with output:
-    guide.part("advice", "At the output", OUTPUT_ADVICE)
+    markup.part("advice", "At the output", OUTPUT_ADVICE)

@@ -2,68 +2,59 @@
 
 import streamlit as st
 
-from actlab.run import Run
-from actlab.settings.scenarios import SCENARIOS
-from ui import exports, fixes, library, link, networks, playback, settings, show
-from ui.board import Board
-from ui.lab import Lab
-from ui.tab import Tab
+from ui.common import link, show, sidebar
+from ui.common.board import Board
+from ui.common.frame import LATEST, ShownFrame
+from ui.common.tab import Tab
+from ui.lab import export, fixes, mid_run, playback, scenarios
+from ui.lab.state import Lab
 
 tab: Tab = st.session_state.tab
-lab = tab.part(Lab)
+lab = tab.page_state(Lab)
 
 
-def on_screen() -> tuple[Run, int] | None:
+def frame_on_screen() -> ShownFrame | None:
+    """Read the new frames, and keep the address up to date with changes made in mid-run."""
     lab.poll()
-    link.write(lab.experiment, run=lab.name)
-    return (lab.run, lab.index if lab.current else -1) if lab.run else None
+    link.write(lab.experiment, run=lab.run_id)
+    if lab.run is None:
+        return None
+    return ShownFrame(lab.run, lab.frame_index if lab.shows_newest_run else LATEST)
 
 
-name, key = lab.scenario
-if (chosen := st.session_state.get(key, name)) != name:
-    lab.scenario = chosen, key
-    wanted = SCENARIOS[chosen].experiment if chosen else lab.experiment
-    if networks.name_of(wanted) != networks.name_of(tab.experiment):
-        networks.switch(tab, networks.name_of(wanted))
-    tab.use(wanted)
-    lab.start(tab.experiment)  # pressing the one in hand starts it again
-fault = settings.take_changes(tab)
-lab.follow(tab.extras.pop("run", None))
+def live_state() -> object:
+    """While frames may come, return what the controls around the charts were drawn for."""
+    if not lab.needs_redraws():
+        return False
+    return lab.experiment, lab.learning_rate, lab.playing
+
+
+def show_job_error() -> None:
+    if lab.error is None:
+        return
+    if lab.run and not lab.shows_newest_run:
+        show.problem(f"{lab.error} The charts show the previous run.")
+    else:
+        show.problem(lab.error)
+
+
+# Act on whatever the user has just done, before any control is drawn.
+scenarios.take_choice(lab)
+settings_error = sidebar.take_changes(tab)
+lab.follow_controls(linked_run_id=tab.choices.pop("run", ""))
 with st.container():
     playback.take_changes(lab)
-    if lab.job and lab.job.error:
-        fault = fault or lab.job.error
-        stale = " The charts show the previous run." if lab.run and not lab.current else ""
-        show.problem(lab.job.error + stale)
+    mid_run.take_changes(lab)
+    show_job_error()
 
-board = Board(on_screen, lambda: lab.moving() and (lab.experiment, lab.rate, lab.playing))
-name = next((name for name, own in SCENARIOS.items() if own.experiment == lab.experiment), None)
-key = tab.key(f"scenario_{name}")
-lab.scenario = name, key
-st.pills(
-    "Scenario",
-    SCENARIOS,
-    format_func=lambda name: SCENARIOS[name].title,
-    default=name,
-    key=key,
-    label_visibility="collapsed",
-)
-st.text(SCENARIOS[name].look_for if name else f"Your own settings: {lab.experiment.describe()}.")
-
+# The screen, from the top.
+board = Board(frame_on_screen, live_state)
+scenarios.buttons(lab)
 with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
-    playback.player(lab)
+    playback.controls(lab)
     fixes.button(lab)
-    with st.popover("Export", icon=":material/download:"):
-        exports.buttons(lab.experiment.describe(), lambda: lab.run)
-        keep = st.button("Keep in Runs", width="stretch", help="Other Lab runs are thrown away.")
-        if keep and lab.run:
-            try:
-                library.keep(lab.run)
-                st.toast("Kept. It is on the Runs page.")
-            except OSError as error:
-                show.problem(f"Could not save it: {error.strerror}.")
-
-board.first_screen(lambda: fixes.panel(lab))
-settings.sidebar(tab, fault)
-playback.mid_run(lab)
-board.the_rest()
+    export.menu(lab)
+board.first_screen(under_verdict=lambda: fixes.panel(lab))
+sidebar.draw(tab, settings_error or lab.error)
+mid_run.controls(lab)
+board.later_rows()

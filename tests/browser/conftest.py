@@ -1,3 +1,5 @@
+"""One server and one Chromium for all the browser tests, and what a user does in a tab."""
+
 import re
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
@@ -7,10 +9,15 @@ from playwright.sync_api import expect
 import actlab
 from testbed import driver
 
-expect.set_options(timeout=driver.PATIENCE_MS)
+expect.set_options(timeout=driver.TIMEOUT_MS)
+
+STEP_ON_SCREEN = r"""Number(document.querySelector(".al-verdict")?.innerText
+  .match(/Step ([\d,]+)/)?.[1].replaceAll(",", ""))"""
 
 
 def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.browser)
+    item.add_marker(pytest.mark.slow)
     item.add_marker(pytest.mark.xdist_group("browser"))  # one server and one browser for all
 
 
@@ -21,9 +28,9 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def browser():
+def window():
     with driver.chromium() as browser:
-        yield browser
+        yield driver.new_window(browser)
 
 
 class Tab:
@@ -40,7 +47,12 @@ class Tab:
 
     @property
     def step(self):
-        return int(self.verdict.inner_text().split("Step ")[1].split()[0].replace(",", ""))
+        self.says("Step")
+        return self.page.evaluate(STEP_ON_SCREEN)
+
+    def waits_for_step(self, step, **options):
+        """Wait until the page shows this step, or a later one."""
+        self.page.wait_for_function(f"{STEP_ON_SCREEN} >= {step}", **options)
 
     def run(self):
         return actlab.load(self.server.home / "lab" / self.link["run"])
@@ -81,16 +93,21 @@ class Tab:
 
 
 @pytest.fixture
-def visit(browser, server):
-    """Opens tabs. Afterwards checks that nothing crashed and that no other host was asked."""
-    pages, elsewhere, logged = [], [], len(server.log)
+def visit(window, server):
+    """Opens tabs. Afterwards checks that nothing crashed and that no other host was asked.
+
+    `prepare` is called with the page before it loads. The other keywords make up its link.
+    """
+    pages = []
+    elsewhere = []
+    logged = len(server.log)
 
     def note(request):
         if not request.url.startswith((server.url, "data:", "blob:")):
             elsewhere.append(request.url)
 
     def visit(path="", prepare=None, **link):
-        page = driver.new_page(browser)
+        page = window.new_page()
         if prepare:
             prepare(page)
         page.on("request", note)
@@ -99,10 +116,12 @@ def visit(browser, server):
         return Tab(page, server)
 
     yield visit
-    crashes = sum(
-        page.get_by_test_id("stException").count() for page in pages if not page.is_closed()
-    )
+    crashes = 0
+    false_alarms = 0
     for page in pages:
-        page.close()
+        if not page.is_closed():
+            crashes += page.get_by_test_id("stException").count()
+            false_alarms += page.get_by_text("Activation Lab needs something").count()
+            page.close()
     assert "Traceback" not in server.log[logged:], server.log[logged:]
-    assert (crashes, elsewhere) == (0, [])
+    assert (crashes, false_alarms, elsewhere) == (0, 0, [])

@@ -1,3 +1,5 @@
+"""The Lab page, as a user drives it."""
+
 import json
 import re
 import shutil
@@ -74,7 +76,7 @@ def test_pause_step_scrub_reload_and_inspect_a_unit(visit):
     control(tab.page, "scrubber").get_by_role("slider").press("ArrowRight")
     tab.says("Step 1 of")
     tab.button("Play").click()
-    tab.page.wait_for_function(f"/Step (\\d+)/.exec(document.body.innerText)[1] > {step + 1}")
+    tab.waits_for_step(step + 2)
     assert tab.link["run"] == run_id
 
 
@@ -93,7 +95,9 @@ def test_kill_a_healthy_network_in_mid_run_then_revive_it(visit):
     assert [mark.label for mark in killed.recording.setup.marks] == ["rate 10"]
     link = {name: text for name, text in tab.link.items() if name != "run"}
     replayed = actlab.train(actlab.Experiment.from_text(link), frames=2)
-    assert all(np.array_equal(replayed.weights[name], own) for name, own in killed.weights.items())
+    assert all(
+        np.array_equal(replayed.weights[name], weight) for name, weight in killed.weights.items()
+    )
 
     tab.button("Revive dead units").click()
     tab.says("Step 3,250 of 3,250")
@@ -137,17 +141,17 @@ def test_bad_links_name_the_field_and_read_no_file(visit, tmp_path):
 
 
 def test_a_link_is_used_whatever_else_it_carries(visit):
-    tab = visit(**SMALL, steps=30, utm_source="mail", fbclid="x")
-    tab.says("Step 30 of 30")
+    tab = visit(**SMALL, steps=3, utm_source="mail", fbclid="x")
+    tab.says("Step 3 of 3")
     expect(tab.alert).to_have_count(0)
-    tab = visit(**SMALL, steps=30, sed=3)
-    tab.says("Step 30 of 30")
+    tab = visit(**SMALL, steps=3, sed=3)
+    tab.says("Step 3 of 3")
     expect(tab.alert).to_contain_text("did you mean seed?")
 
 
 def test_a_refused_setting_is_explained_inside_its_popover(visit):
-    tab = visit(**SMALL, steps=30)
-    tab.says("Step 30 of 30")
+    tab = visit(**SMALL, steps=3)
+    tab.says("Step 3 of 3")
     tab.button("More settings").click()
     control(tab.page, "set_depth").locator("input").fill("0")
     tab.page.keyboard.press("Enter")
@@ -173,7 +177,7 @@ COUNT_DATA_CONTROLS = """() => {
   window.mostDataControls = 0;
   new MutationObserver(() => {
     const all = [...document.querySelectorAll("input[aria-label=Data]")];
-    mostDataControls = Math.max(mostDataControls, all.filter(own => own.offsetParent).length);
+    mostDataControls = Math.max(mostDataControls, all.filter(input => input.offsetParent).length);
   }).observe(document.body, {childList: true, subtree: true});
 }"""
 

@@ -1,3 +1,5 @@
+"""The Compare, Map and Guide pages, as a user drives them."""
+
 import re
 
 import pandas as pd

@@ -1,3 +1,5 @@
+"""The Runs page, as a user drives it."""
+
 import re
 import shutil
 import subprocess

@@ -1,3 +1,5 @@
+"""The dashboard on a user's own model, as `actlab --task` opens it."""
+
 import pytest
 from playwright.sync_api import expect
 

@@ -1,3 +1,5 @@
+"""The commands, run in this process."""
+
 import json
 import subprocess
 import sys
@@ -17,6 +19,7 @@ def run(*arguments):
     return CliRunner().invoke(app, [str(argument) for argument in arguments])
 
 
+@pytest.mark.slow
 def test_help_names_every_setting_and_imports_nothing_heavy():
     text = run("train", "--help").output
     assert all(f"--{name.replace('_', '-')}" in text for name in actlab.Experiment.model_fields)
@@ -24,6 +27,7 @@ def test_help_names_every_setting_and_imports_nothing_heavy():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
+@pytest.mark.slow
 def test_train_keeps_its_run_and_exports_it(tmp_path):
     result = run("train", *SMALL, "--export", tmp_path / "a.json", "--export", tmp_path / "a.csv")
     assert "Verdict: healthy" in result.output
@@ -34,7 +38,7 @@ def test_train_keeps_its_run_and_exports_it(tmp_path):
     assert run("report", folder.name, "--check", "--strict").exit_code == 0
 
 
-def test_flags_override_a_file_and_check_fails_a_sick_run(tmp_path):
+def test_flags_override_a_file_and_check_fails_a_failing_run(tmp_path):
     actlab.Experiment(dataset="wine", width=[8, 4], steps=60).save(tmp_path / "e.toml")
     result = run("train", tmp_path / "e.toml", "--bias", "-5", "--no-normalize", "--normalize")
     assert "Verdict: dying_units" in result.output
@@ -48,9 +52,10 @@ def test_strict_fails_on_a_warning():
     assert "Verdict: healthy, but it learns with damage" in result.output
     (folder,) = home.folders()
     flags = ["--check"], ["--check", "--strict"]
-    assert [run("report", folder, *own).exit_code for own in flags] == [0, 1]
+    assert [run("report", folder, *checks).exit_code for checks in flags] == [0, 1]
 
 
+@pytest.mark.slow
 def test_fix_ranks_changes_and_the_report_lists_them(tmp_path):
     result = run("train", *SMALL, "--bias", "-5", "--fix", "--export", tmp_path / "a.html")
     best = actlab.load(home.folders()[0]).fixes[0]

@@ -7,9 +7,8 @@ from actlab import Experiment
 from actlab.report import export
 from actlab.store import home
 from actlab.studies.train import Session
-from ui import library as module
-from ui.library import Library, keep
-from ui.tab import Tab
+from ui.common.tab import Tab
+from ui.runs.library import Library, keep
 
 SMALL = Experiment(dataset="wine", depth=2, width=8, steps=80, lr=0.01)
 
@@ -19,18 +18,18 @@ def test_runs_are_searched_sorted_and_told_apart():
         keep(actlab.train(SMALL.replace(**change), frames=3))
     library = Library(Tab(None))
     library.sort_by("Score")
-    entries, _ = library.listed("")
-    assert [own.differs for own in entries] == ["", "", "standardise off, optimizer sgd"]
-    library.toggle(entries[0].id)
-    library.toggle(entries[2].id)
-    assert library.listed("UNSCALED sgd")[0] == entries[2:]
-    assert library.selected == [entries[2].id]  # what is out of sight cannot be deleted
+    entries, _ = library.search("")
+    assert [entry.differs for entry in entries] == ["", "", "standardise off, optimizer sgd"]
+    library.toggle_selected(entries[0].id)
+    library.toggle_selected(entries[2].id)
+    assert library.search("UNSCALED sgd")[0] == entries[2:]
+    assert library.selected_ids == [entries[2].id]  # what is out of sight cannot be deleted
 
 
 def test_a_long_list_is_read_a_part_at_a_time(monkeypatch):
     keep(actlab.train(SMALL, frames=2))
-    monkeypatch.setattr(module, "READING_SECONDS", 0)
-    assert Library(Tab(None)).listed("") == ([], 1)
+    monkeypatch.setattr("ui.runs.library.READING_SECONDS", 0)
+    assert Library(Tab(None)).search("") == ([], 1)
 
 
 def test_keeping_a_run_again_updates_its_copy():
@@ -51,14 +50,14 @@ def test_the_list_follows_a_writer_and_does_not_delete_its_run():
     library, folder = Library(Tab(None)), home.new_folder()
     with Session([SMALL], [folder]) as session:
         session.advance()
-        assert library.listed("")[0][0].steps == 0
+        assert library.search("")[0][0].steps == 0
         session.advance()
         library.delete([folder.name])
-        assert library.listed("")[0][0].cells[4:6] == ["1", "running"]
+        assert library.search("")[0][0].cells[4:6] == ["1", "running"]
         session.runs[0]._writer.close()  # as when it is killed: no file changes
-        assert library.listed("")[0][0].cells[4:6] == ["1", "stopped early"]
+        assert library.search("")[0][0].cells[4:6] == ["1", "stopped early"]
     library.delete([folder.name, ".."])
-    assert "may have been deleted" in str(library.runs([folder.name])[folder.name])
+    assert "may have been deleted" in str(library.open([folder.name])[folder.name])
 
 
 def test_a_copy_of_a_live_run_ends_at_its_weights():
@@ -72,4 +71,4 @@ def test_a_copy_of_a_live_run_ends_at_its_weights():
         copy = actlab.load(io.BytesIO(export.as_zip(actlab.load(folder))))
     assert copy.history.step.iloc[-1] == copy.weights_step == 1
     one_step = actlab.train(SMALL.replace(steps=1)).weights
-    assert all((copy.weights[name] == own).all() for name, own in one_step.items())
+    assert all((copy.weights[name] == weight).all() for name, weight in one_step.items())

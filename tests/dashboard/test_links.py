@@ -1,3 +1,5 @@
+"""Links and typed values: anything is either understood or refused with a reason."""
+
 from contextlib import suppress
 
 import pytest
@@ -8,16 +10,17 @@ import actlab
 from actlab.data import BUILT_IN
 from actlab.settings.grid import NAMED, RANGES, Grid, parse_values, usual
 from actlab.settings.task import BUILT_IN_TASKS
-from ui import link
+from ui.common import link
 
-NAMES = st.sampled_from(sorted(link.KNOWN))
+NAMES = st.sampled_from(sorted(link.KNOWN_PARAMETERS))
 TEXTS = st.text(max_size=20) | st.text("0123456789.,/[]e-", max_size=12)
 
 
+@pytest.mark.slow
 @given(st.dictionaries(NAMES | TEXTS, TEXTS, max_size=3))
 def test_any_link_is_refused_or_names_built_in_data(settings):
     with suppress(actlab.InputError):
-        assert link.parse(settings).dataset in BUILT_IN
+        assert link.parse_experiment(settings).dataset in BUILT_IN
 
 
 def test_a_link_finds_an_upload_and_nothing_else(home):
@@ -25,10 +28,10 @@ def test_a_link_finds_an_upload_and_nothing_else(home):
     upload.parent.mkdir(parents=True)
     for path in (upload, home / "private.csv"):
         path.touch()
-    assert link.parse({"dataset": "mine.csv", "upload": "abc"}).dataset == str(upload)
+    assert link.parse_experiment({"dataset": "mine.csv", "upload": "abc"}).dataset == str(upload)
     for digest, name in [("..", "private.csv"), ("abc", "../../private.csv"), ("*", "mine.csv")]:
         with pytest.raises(actlab.InputError, match="a link cannot open a file"):
-            link.parse({"dataset": name, "upload": digest})
+            link.parse_experiment({"dataset": name, "upload": digest})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""The parts of the Guide page, which explains the activations and tests claims about them."""

@@ -1,0 +1,1 @@
+"""The parts of the Lab page, in which one network trains live."""
