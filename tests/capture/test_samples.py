@@ -177,8 +177,10 @@ def test_a_mask_that_cannot_be_read_is_unobserved():
                 return func(*args[:3])
             return super().__torch_function__(func, types, args, kwargs)
 
-    window = torch.empty(0).as_subclass(Window)
-    model = SequenceModel(lambda *qkv: F.scaled_dot_product_attention(*qkv, window))
+    def attend(query, key, value):
+        return F.scaled_dot_product_attention(query, key, value, torch.empty(0).as_subclass(Window))
+
+    model = SequenceModel(attend)
     run = actlab.inspect(model, [sequences(4, 10)])
     assert (run.recording.names, len(run.attention)) == (["up"], 0)
     assert "attention in the model has a mask" in run.recording.setup.unobserved[0]

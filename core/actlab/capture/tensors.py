@@ -102,7 +102,7 @@ def sample_rows(tensor: Tensor, entries: int, least: int = 1) -> Tensor:
     return sample_along(tensor, 0, max(count, least))
 
 
-def subsample(tensor: Tensor, entries: int, least: int = 1) -> Tensor:
+def subsample(tensor: Tensor, entries: int) -> Tensor:
     """Return a view of evenly spaced slices along the first axis, of about `entries` numbers.
 
     This is for weights, where the view follows later updates. Use `sample_rows` for data and
@@ -110,8 +110,8 @@ def subsample(tensor: Tensor, entries: int, least: int = 1) -> Tensor:
     """
     if tensor.numel() <= entries:
         return tensor
-    stride = min(math.ceil(tensor.numel() / entries), len(tensor) // least)
-    return tensor[:: max(1, stride)]
+    stride = math.ceil(tensor.numel() / entries)
+    return tensor[::stride]
 
 
 def as_rows(tensor: Tensor, axis: int) -> Tensor:
