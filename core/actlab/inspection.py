@@ -1,7 +1,7 @@
 """`inspect`: the layers of a model as it stands, on every example of some batches."""
 
 import inspect as signatures
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -31,6 +31,7 @@ from actlab.recording import Recording, Setup
 from actlab.run import Run
 from actlab.store import home
 from actlab.tasks.batches import moved
+from actlab.tasks.devices import guard_on
 from actlab.watching import output
 
 BATCH_SIZE = 256  # examples, for data that is given whole
@@ -72,7 +73,8 @@ def inspect(
     console = Console(stderr=True)
     shown = track(_batches(batches), "Inspecting", transient=True, console=console, disable=quiet)
     probe = Probe(index)
-    with probe.requested_copy(loss) as copied_loss:
+    device = _first_weight(index.model).device
+    with probe.requested_copy(loss, _is_not_used_up) as copied_loss, guard_on(device):
         window = _measure_all(probe, shown, copied_loss)
     window.measure_weights("weight_norm", index.weights)
 
@@ -88,6 +90,17 @@ def inspect(
     if not quiet:
         output.say(output.summary(run))
     return run
+
+
+def _is_not_used_up(uncopyable: object) -> bool:
+    """The copy may use the model's own search index or tokenizer, but not its generator."""
+    return not isinstance(uncopyable, Iterator)
+
+
+def _first_weight(model: nn.Module) -> Tensor:
+    """Batches get the device of this weight, and arrays of floats get its type."""
+    floats = (parameter for parameter in model.parameters() if parameter.is_floating_point())
+    return next(floats, torch.empty(0))
 
 
 def _measure_all(probe: Probe, batches: Iterable[Any], loss: Loss | None) -> Window:
@@ -183,8 +196,7 @@ def _is_inputs_and_targets(data: Any) -> bool:
 
 def _copied_for(model: nn.Module, batch: Any) -> Any:
     """Put a batch on the model's device. It is copied, since the model may overwrite its input."""
-    floats = (parameter for parameter in model.parameters() if parameter.is_floating_point())
-    weight = next(floats, torch.empty(0))
+    weight = _first_weight(model)
 
     def as_tensor(array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=weight.dtype if array.dtype.kind == "f" else None)

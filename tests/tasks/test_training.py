@@ -219,3 +219,25 @@ def test_the_stress_test_keeps_to_what_can_be_changed(mlp, rows):
     assert list(verdicts.index) == ["ordinary", "large_steps", "large_weights", "negative_bias"]
     assert (verdicts["ordinary"], verdicts["negative_bias"]) == ("healthy", "dying_units")
     assert "Large steps" in found._repr_html_()
+
+
+def test_frames_leave_a_model_alone_whose_forward_pass_changes_its_weights(listed, plain):
+    class Shrinking(nn.Linear):
+        def forward(self, x):
+            self.weight.data.mul_(0.99)
+            return super().forward(x)
+
+    model = nn.Sequential(Shrinking(8, 16), nn.ReLU(), nn.Linear(16, 3))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    run = actlab.train(Task(model, listed, F.cross_entropy, optimizer, steps=20))
+    plain(model, optimizer, listed, 20)
+    torch.testing.assert_close(run.model().state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_step_may_draw_on_a_generator(mlp, listed):
+    weights = (1.0 for _ in range(10_000))
+
+    def step(model, batch):
+        return next(weights) * F.cross_entropy(model(batch[0]), batch[1])
+
+    assert actlab.train(Task(mlp, listed, step=step, steps=5), frames=2).status == "finished"

@@ -12,8 +12,8 @@ import io
 import pickle
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -25,7 +25,7 @@ from types import (
     ModuleType,
     WrapperDescriptorType,
 )
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -37,6 +37,14 @@ from torch.utils.data import DataLoader, Dataset
 from actlab.errors import InputError
 from actlab.isolation import code
 from actlab.isolation.hooks import HookFilter
+from actlab.isolation.reducers import (
+    Reduced,
+    empty_instance,
+    identity,
+    reduce_as_usual,
+    reduce_weak_reference,
+    set_attributes,
+)
 from actlab.isolation.stand_ins import OUTLETS, Sink, Uncopied
 from actlab.isolation.tensors import TensorCopier, has_room_for
 from actlab.private_torch import compiler
@@ -60,17 +68,22 @@ SHARED_TYPES = (
 # A function that the model holds gets its own copy of each global variable of these types.
 COPIED_GLOBALS = (Tensor, nn.Module, list, dict, set, deque)
 
+MayShare = Callable[[Any], bool]
+
 
 class Blueprint:
     """All that is needed to copy a model, together with other things that refer to it.
 
     In the copies of those `companions`, each of the model's modules and parameters is the copy's.
-    Making a blueprint copies no tensor.
+    An object that cannot be copied gets a stand-in, unless `may_share` lets the copy use the
+    original. Making a blueprint copies no tensor.
     """
 
-    def __init__(self, model: nn.Module, companions: Any = None) -> None:
+    def __init__(
+        self, model: nn.Module, companions: Any = None, may_share: MayShare = lambda value: False
+    ) -> None:
         self._pickled = io.BytesIO()
-        pickler = _StructurePickler(self._pickled, HookFilter(model))
+        pickler = _StructurePickler(self._pickled, HookFilter(model), may_share)
         try:
             pickler.dump((model, companions))
         except Exception as error:
@@ -152,11 +165,12 @@ class _StructureUnpickler(pickle.Unpickler):
 class _StructurePickler(pickle.Pickler):
     """Pickles a model's structure. Tensors and code are `set_aside`, and named by position."""
 
-    def __init__(self, file: io.BytesIO, hook_filter: HookFilter) -> None:
+    def __init__(self, file: io.BytesIO, hook_filter: HookFilter, may_share: MayShare) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.set_aside: list[Any] = []
         self._positions: dict[int, int] = {}  # by the id of what was set aside
         self._hook_filter = hook_filter
+        self._may_share = may_share
         self._hook_dict_ids: set[int] = set()  # of the modules that have been met
 
     def persistent_id(self, value: Any) -> int | None:
@@ -180,25 +194,36 @@ class _StructurePickler(pickle.Pickler):
         if isinstance(value, Optimizer):
             return _reduce_optimizer(value)
         if isinstance(value, weakref.ref):
-            target = value()
-            is_part_of_model = isinstance(target, nn.Module | Tensor)
-            return (weakref.ref, (target,)) if is_part_of_model else _as_it_is(value)
+            return reduce_weak_reference(value) or _as_it_is(value)
         if isinstance(value, OUTLETS):
             return Sink, ()
-        return _reduce_other(value)
+        if type(value) in copyreg.dispatch_table:
+            return NotImplemented
+        return self._reduce_other(value)
 
-    def _reduce_module(self, module: nn.Module) -> tuple:
+    def _reduce_other(self, value: Any) -> Reduced:
+        # The copy of something with a `__del__` would close or delete what the original owns.
+        if not hasattr(type(value), "__del__"):
+            with suppress(Exception):
+                reduced = reduce_as_usual(value)
+                is_global = isinstance(reduced, str)  # such as `torch.float32`
+                return _as_it_is(value) if is_global else cast(Reduced, reduced)
+        if self._may_share(value):
+            return _as_it_is(value)
+        return Uncopied, (type(value).__name__,)
+
+    def _reduce_module(self, module: nn.Module) -> Reduced:
         uncompiled = dict(module.named_children()).get(compiler.COMPILED_CHILD)
         if uncompiled is not None:
-            return _identity, (uncompiled,)
+            return identity, (uncompiled,)
         self._hook_dict_ids.update(id(getattr(module, name)) for name in MODULE_HOOK_DICTS)
         kind = type(module)
         # A module's own `__reduce__` might name a global, and a parametrised one refuses outright.
         if kind.__reduce__ is object.__reduce__ and not is_parametrized(module):
-            return _new_object, (kind,), module.__getstate__()
-        return _new_object, (kind,), dict(vars(module)), None, None, _set_attributes
+            return empty_instance, (kind,), module.__getstate__()
+        return empty_instance, (kind,), dict(vars(module)), None, None, set_attributes
 
-    def _reduce_hooks(self, hooks: OrderedDict) -> tuple:
+    def _reduce_hooks(self, hooks: OrderedDict) -> Reduced:
         kept = [(key, hook) for key, hook in hooks.items() if self._hook_filter.keeps(hook)]
         return OrderedDict, (), None, None, iter(kept)
 
@@ -214,11 +239,11 @@ def _is_set_aside(value: Any) -> bool:
     return type(value).__module__ == "torch._ops"
 
 
-def _reduce_function(function: FunctionType) -> tuple:
+def _reduce_function(function: FunctionType) -> Reduced:
     """A function gets its own closure and globals, so that it refers to the copy of the model."""
     original = compiler.uncompiled(function)
     if original is not function:
-        return _identity, (original,)
+        return identity, (original,)
     copied_globals = {}
     if not code.is_library_code(function.__code__):
         for name in code.global_names(function.__code__):
@@ -250,46 +275,15 @@ def _fill_function(function: FunctionType, state: tuple) -> None:
             cell.cell_contents = closure[name]
 
 
-def _reduce_optimizer(optimizer: Optimizer) -> tuple:
+def _reduce_optimizer(optimizer: Optimizer) -> Reduced:
     """The copy holds the copied parameters. It has no moments, which are larger than the model."""
     state = {
         "defaults": optimizer.defaults,
         "param_groups": optimizer.param_groups,
         "state": defaultdict(dict),
     }
-    return _new_object, (type(optimizer),), state, None, None, Optimizer.__setstate__
+    return empty_instance, (type(optimizer),), state, None, None, Optimizer.__setstate__
 
 
-def _reduce_other(value: Any) -> Any:
-    uncopied = Uncopied, (type(value).__name__,)
-    if hasattr(type(value), "__del__"):  # a copy would close or delete what the original owns
-        return uncopied
-    if type(value) in copyreg.dispatch_table:
-        return NotImplemented
-    try:
-        reduced = value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-    except Exception:
-        return uncopied
-    if isinstance(reduced, str):  # the name of a global, such as `torch.float32`
-        return _as_it_is(value)
-    has_attributes = len(reduced) == 5 and isinstance(reduced[2], dict)
-    if has_attributes and not hasattr(type(value), "__setstate__"):
-        # Pickle would ask the empty object for `__setstate__`, which upsets many a `__getattr__`.
-        return *reduced, _set_attributes
-    return reduced
-
-
-def _set_attributes(target: Any, attributes: dict[str, Any]) -> None:
-    vars(target).update(attributes)
-
-
-def _as_it_is(value: Any) -> tuple:
-    return _identity, (_Shared(value),)
-
-
-def _identity(value: Any) -> Any:
-    return value
-
-
-def _new_object(kind: type) -> Any:
-    return object.__new__(kind)
+def _as_it_is(value: Any) -> Reduced:
+    return identity, (_Shared(value),)

@@ -11,6 +11,7 @@ import linecache
 import marshal
 import os
 import threading
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
@@ -22,12 +23,17 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from actlab.errors import InputError
+from actlab.isolation.reducers import (
+    Reduced,
+    empty_instance,
+    identity,
+    reduce_as_usual,
+    reduce_weak_reference,
+)
 
 LOCK = type(threading.Lock())
 REENTRANT_LOCK = type(threading.RLock())
 CSV_WRITER = type(csv.writer(io.StringIO()))
-
-Reduced = tuple[Any, ...]  # as `__reduce__` returns it: a function, its arguments and any state
 
 
 def to_bytes(parts: Mapping[str, Any]) -> bytes:
@@ -94,28 +100,25 @@ class _NotebookCells:
         return dict, (cells,)
 
 
-def _reduce_code(value: Any) -> Reduced | None:
-    """For the code and modules that cloudpickle refuses or spoils."""
+def _reduce_code(value: Any) -> Reduced | str | None:
+    """For the code, modules and wrappers that cloudpickle refuses or spoils."""
     kind = type(value)
     if kind is CodeType:  # cloudpickle would drop the name of its file, which messages need
         return marshal.loads, (marshal.dumps(value),)
     if kind is FunctionType and hasattr(value, "get_compiler_config"):  # from `torch.compile`
-        return _itself, (value.__wrapped__,)
+        return identity, (value.__wrapped__,)
     if issubclass(kind, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         return torch.jit.load, (io.BytesIO(value.save_to_buffer()),)
     if issubclass(kind, nn.Module) and parametrize.is_parametrized(value):
         # Its class was made on the fly, so it refuses to be pickled. cloudpickle can send a class.
         original: Any = parametrize.type_before_parametrizations(value)
-        return _empty_instance, (kind,), original.__getstate__(value)
+        return empty_instance, (kind,), original.__getstate__(value)
+    if kind is weakref.ref:
+        return reduce_weak_reference(value)
+    is_instance = not isinstance(value, type | ModuleType | nn.Module | torch.Tensor)
+    if is_instance and hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
+        return reduce_as_usual(value)
     return None
-
-
-def _itself(value: Any) -> Any:
-    return value
-
-
-def _empty_instance(kind: type) -> Any:
-    return object.__new__(kind)
 
 
 def _reduce_resource(value: Any) -> Reduced | None:

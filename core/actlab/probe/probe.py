@@ -19,7 +19,7 @@ from actlab.capture.passes import Detail, ForwardPass
 from actlab.capture.sites import Site
 from actlab.errors import InputError
 from actlab.isolation.confinement import UnsafePassError, confined, unconfined
-from actlab.isolation.copies import Blueprint
+from actlab.isolation.copies import Blueprint, MayShare
 from actlab.isolation.randomness import random_state_kept
 from actlab.measure.layer import LayerStats
 from actlab.private_torch.hooks import hide_from_global_hooks
@@ -49,12 +49,13 @@ class Probe:
         return self.index.model
 
     @contextmanager
-    def requested_copy(self, companions: Any = None) -> Iterator[Any]:
+    def requested_copy(self, companions: Any, may_share: MayShare) -> Iterator[Any]:
         """Copy the model for passes that the user has asked for, and yield the companions' copies.
 
         The copy borrows the model's memory, so it can be made of a model of any size.
+        `may_share` is asked about each object that cannot be copied.
         """
-        blueprint = Blueprint(self._original.model, companions)
+        blueprint = Blueprint(self._original.model, companions, may_share)
         with (
             blueprint.borrowed_copy() as (model, copied_companions),
             random_state_kept(model),

@@ -83,7 +83,7 @@ class Evaluator:
 
     @contextmanager
     def _on_copy(self) -> Iterator[None]:
-        with self._probe.requested_copy(self._parts) as self._copy:
+        with self._probe.requested_copy(self._parts, _always) as self._copy:
             self._probe.checks.on_other_step(self._copy.optimizer, takes_over=True)
             yield
 
@@ -169,7 +169,7 @@ class Evaluator:
         if not last:
             enough = math.ceil(WINDOW_ROWS / batches.examples(validation_data[0]))
             validation_data = validation_data[:enough]
-        with Probe(self._index).requested_copy(self._parts) as parts:
+        with Probe(self._index).requested_copy(self._parts, _always) as parts:
             results = validate(parts, self._task.source, self._on_device(validation_data))
         self._classes = int(results.pop("classes", 0)) if "val_score" in results else None
         if "own" in results:
@@ -180,6 +180,11 @@ class Evaluator:
         """Yield copies of batches, since a model may overwrite its input."""
         for batch in chosen:
             yield batches.moved(batches.copied(batch), self._task.place)
+
+
+def _always(uncopyable: object) -> bool:
+    """A frame may use whatever training uses, such as a generator that the step draws on."""
+    return True
 
 
 def _is_full(window: Window, batch_count: int, *, last: bool) -> bool:
