@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.bias import causal_lower_right
 
 import actlab
 from actlab.report import selection, tables
@@ -135,3 +136,19 @@ def test_a_large_model_is_shown_by_module_and_worst_first(tmp_path):
     assert (recording.names, recording.by_layer("dead").tolist()) == (["0.13.3"], [[1]])
     assert "worst 10 of 40 layers" in run.export(tmp_path / "r.html").read_text()
     assert np.array_equal(recording.by_unit("state"), [[1] * 8]) and "that match" in sentence
+
+
+@pytest.mark.parametrize("held_by", ["the model", "the batch"])
+def test_a_mask_that_is_a_subclass_of_tensor_survives_being_copied(held_by):
+    class Attends(nn.Linear):
+        def forward(self, x, bias=None):
+            heads = super().forward(x)[:, None]
+            return F.scaled_dot_product_attention(heads, heads, heads, vars(self).get("mask", bias))
+
+    model, batch = Attends(8, 8), {"x": torch.randn(4, 5, 8)}
+    if held_by == "the model":
+        model.mask = causal_lower_right(5, 5)
+    else:
+        batch["bias"] = causal_lower_right(5, 5)
+    run = actlab.inspect(model, [batch])
+    assert (len(run.attention), run.recording.setup.unobserved) == (1, ())

@@ -21,6 +21,7 @@ from actlab.capture.pretrained import looks_trained
 from actlab.capture.sites import Site
 from actlab.capture.tensors import map_nested, sample_rows, tensors_in
 from actlab.errors import InputError
+from actlab.isolation.tensors import cloned
 from actlab.measure import task
 from actlab.probe.firing import silent_rows
 from actlab.probe.losses import ENTRIES
@@ -203,7 +204,7 @@ def _copied_for(model: nn.Module, batch: Any) -> Any:
 
     if isinstance(batch, Mapping):
         batch = dict(batch)
-    batch = map_nested(batch, Tensor, lambda tensor: tensor.detach().clone())
+    batch = map_nested(batch, Tensor, cloned)
     return moved(map_nested(batch, np.ndarray, as_tensor), weight.device)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from actlab.capture.hooks import own_graph
+from actlab.capture.operations import names_where
 from actlab.capture.tensors import tensors_in
 from actlab.isolation.confinement import confined
 from actlab.isolation.copies import model_copy
@@ -18,13 +19,9 @@ from actlab.private_torch.hooks import hide_from_global_hooks
 from actlab.recording import CURVE_X, Curve
 
 # PyTorch's activations, by its name for the function, less the underscore of the in-place form.
-FUNCTIONS = frozenset({
-    "relu", "relu6", "leaky_relu", "prelu", "rrelu", "elu", "selu", "celu", "gelu", "silu", "mish",
-    "sigmoid", "log_sigmoid", "tanh", "softplus", "softsign", "hardtanh", "hardsigmoid",
-    "hardswish", "hardshrink", "softshrink", "tanhshrink", "threshold",
-})  # fmt: skip
+FUNCTIONS = names_where(lambda operation: operation.is_activation)
 # These have other uses, and count only when they are applied straight to a layer's output.
-AMBIGUOUS = frozenset({"clamp", "clip", "clamp_min", "abs", "sin", "sign"})
+AMBIGUOUS = names_where(lambda operation: operation.may_be_activation)
 # An activation that is written out takes the name of any of these that it equals.
 USUAL_ACTIVATIONS: dict[str, Function] = {
     "relu": functional.relu,

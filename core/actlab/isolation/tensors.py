@@ -38,6 +38,8 @@ class TensorCopier:
 
     def copy(self, tensor: Tensor) -> Tensor:
         """Copy one of the tensors. One that a pass has left on a module is cut from its graph."""
+        if _is_simple_subclass(tensor):
+            return cloned(tensor)
         if not _is_plain(tensor):
             return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach())
         if self._users[tensor.untyped_storage()] > 1:
@@ -77,6 +79,24 @@ class TensorCopier:
             if values.is_cpu and self._spills_to_disk:
                 return _copy_to_disk(values)
         return values.to(self._device, copy=True)
+
+
+def cloned(tensor: Tensor) -> Tensor:
+    """Return a copy of a tensor's values that keeps its class and attributes, but not its graph."""
+    if not _is_simple_subclass(tensor):
+        return tensor.detach().clone()
+    with private_torch.no_function_modes():
+        copied = tensor.detach().clone().as_subclass(type(tensor))
+    vars(copied).update(vars(tensor))
+    return copied
+
+
+def _is_simple_subclass(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor with attributes of its own, as `causal_lower_right` is."""
+    kind = type(tensor)
+    if kind is Tensor or isinstance(tensor, nn.Parameter) or nn.parameter.is_lazy(tensor):
+        return False
+    return kind.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def has_room_for(tensors: Iterable[Tensor]) -> bool:

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from actlab.capture.sites import Site
 from actlab.capture.tensors import map_nested, tensors_in
+from actlab.isolation.tensors import cloned
 from actlab.measure.layer import REGIONS, LayerStats
 from actlab.probe.window import WINDOW_ROWS, WINDOW_STEPS, Window
 
@@ -92,7 +93,7 @@ class Firing:
 
     def keep(self, args: tuple, kwargs: dict) -> None:
         """Copy the arguments of a call of the model, and drop the oldest beyond the limits."""
-        args, kwargs = map_nested((args, kwargs), Tensor, lambda tensor: tensor.detach().clone())
+        args, kwargs = map_nested((args, kwargs), Tensor, cloned)
         tensors = [tensor for tensor in tensors_in((args, kwargs)) if tensor.ndim]
         # A call of unknown size counts as a large one, so that few of them are kept.
         examples = len(tensors[0]) if tensors else ENOUGH_ROWS

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from actlab.capture.passes import Call
 from actlab.capture.tensors import TensorMap, map_nested, tensors_in
+from actlab.isolation.tensors import cloned
 from actlab.private_torch import no_autocast
 from actlab.probe.losses import LOSSES, LossRecord
 
@@ -119,7 +120,7 @@ class CallGraph:
         if tensor.grad_fn is not None and not call.is_module:
             call.replayable = False
         call.size += tensor.numel() * tensor.element_size()
-        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        return cloned(tensor).requires_grad_(tensor.requires_grad)
 
     def leading_to(self, total: Tensor | None) -> "CallGraph":
         """Cut out the calls that make `total`, or failing that the model's latest calls."""
