@@ -126,13 +126,13 @@ def test_a_large_model_is_shown_by_module_and_worst_first(tmp_path):
     ]
     blocks[13][2].bias.data -= 50
     run = actlab.inspect(nn.Sequential(nn.Sequential(*blocks), nn.Linear(8, 2)), torch.randn(64, 8))
-    first, second = tables.layers(run).rows[:2]
+    first, second = tables.layer_table(run).rows[:2]
     assert (first[:3], second[:3], first[-2:]) == (
         ["0.13", "3", "relu"],
         ["", "1", "tanh"],
         ["2.weight", "0.14.0.weight"],
     )
-    recording, sentence = selection.drawn(run, "0.13 RELU")
+    recording, sentence = selection.layers_to_chart(run, "0.13 RELU")
     assert (recording.names, recording.by_layer("dead").tolist()) == (["0.13.3"], [[1]])
     assert "worst 10 of 40 layers" in run.export(tmp_path / "r.html").read_text()
     assert np.array_equal(recording.by_unit("state"), [[1] * 8]) and "that match" in sentence

@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
@@ -109,6 +110,12 @@ def test_every_class_says_what_it_is():
     classes = [n for text in SOURCES.values() for n in ast.walk(ast.parse(text))]
     bare = [n.name for n in classes if isinstance(n, ast.ClassDef) and not ast.get_docstring(n)]
     assert bare == []
+
+
+def test_no_class_name_is_used_twice():
+    nodes = [node for text in SOURCES.values() for node in ast.walk(ast.parse(text))]
+    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_the_pages_do_not_import_torch():

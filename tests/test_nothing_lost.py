@@ -174,4 +174,4 @@ def test_a_file_that_windows_holds_for_a_moment_is_tried_again(tmp_path, monkeyp
     monkeypatch.setattr(Path, "replace", busy_at_first(Path.replace))
     monkeypatch.setattr(Path, "read_bytes", busy_at_first(Path.read_bytes))
     actlab.train(SMALL, folder=tmp_path / "run")
-    assert folders.Reader(tmp_path / "run").header().status == "finished"
+    assert folders.FolderReader(tmp_path / "run").header().status == "finished"

@@ -46,7 +46,7 @@ def examine(case: Case, options: argparse.Namespace) -> dict[str, Any]:
     if options.watch:
         run = watch_settings(case["settings"], options.seed)
     else:
-        (run,) = train_together([experiment], bare=True)
+        (run,) = train_together([experiment], verdict_only=True)
     allowed = case.get("verdicts") or [case["verdict"]]  # a mild fault may have two right names
     right = run.verdict if run.verdict in allowed else allowed[0]
     row = {"family": case["family"], "right": right, "given": run.verdict}
@@ -56,7 +56,7 @@ def examine(case: Case, options: argparse.Namespace) -> dict[str, Any]:
     if options.fixes and right in SICK:
         top = actlab.try_fixes(run)[0]
         again = [experiment.replace(**top.changes, seed=options.seed + n) for n in NEW_SEEDS]
-        retrained = train_together(again, 2, bare=True)
+        retrained = train_together(again, 2, verdict_only=True)
         scores = [fixed_run.history.val_score.iloc[-1] for fixed_run in retrained]
         cures = [score >= case["cured_at"] for score in scores]
         row |= {"fix": top.label, "score": scores[0], "cured": cures[0], "cures": cures}

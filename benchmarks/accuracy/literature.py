@@ -100,7 +100,7 @@ def _growth(experiment: actlab.Experiment) -> float:
 
     An experiment has one bias for all units, so random ones are written into the engine's weights.
     """
-    training = Training([experiment], bare=True)
+    training = Training([experiment], verdict_only=True)
     generator = torch.Generator().manual_seed(experiment.seed)
     with torch.inference_mode():
         for layer in training.spec.views(training.population.params)[:-1]:

@@ -18,7 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from actlab.engine.spec import EVAL_ROWS
+from actlab.engine.spec import FIXED_EXAMPLES
 from actlab.settings.schedule import frame_steps
 from actlab.threads import threads
 from benchmarks.speed.timing import side_by_side
@@ -62,7 +62,9 @@ def _loop(settings: plain.Settings, frames: int, fused: bool, record: Callable[.
         with torch.no_grad(), ExitStack() as hooks:
             for layer, activation in enumerate(model[1::2]):
                 hooks.enter_context(activation.register_forward_hook(partial(hook, layer, step)))
-            record("loss", F.cross_entropy(model(x[:EVAL_ROWS]), y[:EVAL_ROWS]).item(), step)
+            record(
+                "loss", F.cross_entropy(model(x[:FIXED_EXAMPLES]), y[:FIXED_EXAMPLES]).item(), step
+            )
         if step == 0:  # There is no gradient yet.
             return
         for layer, linear in enumerate(model[:-1:2]):
@@ -108,7 +110,7 @@ def _ensemble(members: list[plain.Settings], frames: int, fused: bool) -> None:
     @torch.no_grad()
     def frame() -> list[Tensor]:
         outputs: list[Tensor] = []
-        hidden = x[:EVAL_ROWS].expand(len(members), -1, -1)
+        hidden = x[:FIXED_EXAMPLES].expand(len(members), -1, -1)
         for index in range(0, len(skeleton), 2):
             weight, bias = params[f"{index}.weight"], params[f"{index}.bias"]
             hidden = torch.baddbmm(bias[:, None], hidden, weight.mT)
@@ -117,7 +119,9 @@ def _ensemble(members: list[plain.Settings], frames: int, fused: bool) -> None:
                 zero = hidden == 0
                 outputs += [zero.float().mean((1, 2)), zero.all(1).float().mean(1)]
                 outputs += [hidden.mean((1, 2)), hidden.std((1, 2))]
-        losses = F.cross_entropy(hidden.mT, y[:EVAL_ROWS].expand(len(hidden), -1), reduction="none")
+        losses = F.cross_entropy(
+            hidden.mT, y[:FIXED_EXAMPLES].expand(len(hidden), -1), reduction="none"
+        )
         weight_grads = [weight.grad for weight in targets[::2] if weight.grad is not None]
         norms = [grad.flatten(1).norm(dim=1) for grad in weight_grads]
         return [*outputs, losses.mean(1), *norms]

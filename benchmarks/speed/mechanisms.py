@@ -16,13 +16,13 @@ import pandas as pd
 
 import actlab
 from actlab.engine import onednn
-from actlab.settings.grid import parse_values, usual
+from actlab.settings.grid import parse_values, usual_values
 from benchmarks.speed.timing import heading, row, side_by_side
 
 DEFAULT = actlab.Experiment()
 WIDE = actlab.Experiment(width=256)
 CIRCLES = actlab.Experiment(dataset="circles", width=32, steps=300)
-MAP_AXES = {name: parse_values(name, usual(name)) for name in ("init_scale", "lr")}
+MAP_AXES = {name: parse_values(name, usual_values(name)) for name in ("init_scale", "lr")}
 STUDIES = {
     "16×16 map of the defaults": lambda: actlab.sweep(DEFAULT, **MAP_AXES),
     "16×16 map of 2→6×32, 300 steps": lambda: actlab.sweep(CIRCLES, **MAP_AXES),

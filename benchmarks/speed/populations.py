@@ -7,14 +7,14 @@ from functools import partial
 from unittest.mock import patch
 
 import actlab
-from actlab.settings.grid import parse_values, usual
+from actlab.settings.grid import parse_values, usual_values
 from actlab.settings.schedule import FRAMES, VERDICT_FRAMES
 from benchmarks.speed.baselines import Job, at_its_best, ensemble, loops
 from benchmarks.speed.timing import against, heading, row, seconds, side_by_side
 
 NETWORK = {"dataset": "circles", "depth": 6, "width": 32}
 ACTIVATIONS = ["relu", "sigmoid", "tanh", "leaky_relu", "swish", "gelu", "elu", "selu"]
-MAP_AXES = {name: parse_values(name, usual(name)) for name in ("init_scale", "lr")}
+MAP_AXES = {name: parse_values(name, usual_values(name)) for name in ("init_scale", "lr")}
 
 
 def race(job: str, ours: Callable[[], object], rivals: dict[str, tuple[Job, float]]) -> float:
@@ -55,7 +55,7 @@ def main() -> None:
     rivals = {"hooked loops": (at_its_best(loops, each, FRAMES), 4.0)}
     race("8 activations, 500 steps", partial(compare, 500, activation=ACTIVATIONS), rivals)
 
-    larger = seconds(partial(sweep, 300, lr=parse_values("lr", usual("lr", 160))))
+    larger = seconds(partial(sweep, 300, lr=parse_values("lr", usual_values("lr", 160))))
     with patch.dict(os.environ, LOKY_MAX_CPU_COUNT="1"):  # four steps have all five frames
         cell = side_by_side({"0": partial(sweep, 0), "4": partial(sweep, VERDICT_FRAMES - 1)})
     heading(["The map", "Measured", "Target"])

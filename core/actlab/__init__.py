@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from actlab.inspection import inspect
     from actlab.revival import revive
     from actlab.run import Run, load
-    from actlab.settings.experiment import Event, Experiment
+    from actlab.settings.experiment import Experiment
+    from actlab.settings.fields import Event
     from actlab.store.format import Fix
     from actlab.studies.fixes import try_fixes
     from actlab.studies.sweep import compare, stress, sweep
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 # Names are imported on first use, so that the pages and `actlab --help` do not wait for torch.
 _HOMES = {
-    "Event": "actlab.settings.experiment",
+    "Event": "actlab.settings.fields",
     "Experiment": "actlab.settings.experiment",
     "Finding": "actlab.diagnose",
     "Fix": "actlab.store.format",

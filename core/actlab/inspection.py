@@ -24,7 +24,7 @@ from actlab.errors import InputError
 from actlab.isolation.tensors import cloned
 from actlab.measure import task
 from actlab.probe.firing import silent_rows
-from actlab.probe.losses import ENTRIES
+from actlab.probe.losses import SAMPLED_ENTRIES
 from actlab.probe.probe import Probe
 from actlab.probe.recorder import Recorder
 from actlab.probe.window import Window
@@ -83,7 +83,7 @@ def inspect(
     run = Run(Recording(setup), name=name or type(index.model).__name__)
     recorder = Recorder(run.recording, index)
     recorder.note(*index.scripted())
-    recorder.held.append(window)
+    recorder.waiting_windows.append(window)
     recorder.release()
     run.recording.status = "finished"
     with suppress(OSError):  # the run is whole in memory
@@ -134,14 +134,16 @@ def _measure_batch(probe: Probe, batch: Any, loss: Loss | None, *, is_first: boo
         finished.measure_output()
         mean_loss = loss(result, call.target).mean() if loss else None
         gradients = _gradients(mean_loss, probe.index.weights)
-    finished.count_features()
-    window = Window.of(finished, finished.examples, finished.examples)
+    finished.count_output_rectifiers()
+    window = Window.from_pass(finished, finished.examples, finished.examples)
     if mean_loss is not None:
         window.task.add({"loss": float(mean_loss.detach())}, finished.examples)
         window.measure_weights("grad_norm", gradients)
     inputs = tensors_in((call.args, call.kwargs))
     if is_first and inputs and inputs[0].is_floating_point() and inputs[0].ndim > 1:
-        window.task.add(task.input_scale(sample_rows(inputs[0].detach(), ENTRIES).flatten(1).cpu()))
+        window.task.add(
+            task.input_scale(sample_rows(inputs[0].detach(), SAMPLED_ENTRIES).flatten(1).cpu())
+        )
     return window
 
 

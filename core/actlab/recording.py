@@ -23,9 +23,12 @@ THRESHOLDED = "thresholded"  # not "threshold", which is one of PyTorch's activa
 # A unit has the first of these states that applies. Saved runs hold the index, so the order stays.
 UNIT_STATES = ("missing", "dead", "stuck", "dormant", "active")
 
-REACH = 6.0  # Curves and histograms of pre-activations span ±REACH. The end bins hold the rest.
-BINS = 48  # of a histogram of pre-activations
-CURVE_X = np.linspace(-REACH, REACH, 2 * BINS + 1)  # the edges and the middles of those bins
+# Curves and histograms of pre-activations span ± this limit. The end bins hold the rest.
+PRE_ACTIVATION_LIMIT = 6.0
+HISTOGRAM_BINS = 48  # of a histogram of pre-activations
+CURVE_X = np.linspace(
+    -PRE_ACTIVATION_LIMIT, PRE_ACTIVATION_LIMIT, 2 * HISTOGRAM_BINS + 1
+)  # the edges and the middles of those bins
 STEPWISE_LEVEL_SHARE = 0.6  # A stepwise curve is level between more than this share of its points.
 
 # Under any objective but the first, the loss cannot say whether the network has learnt.
@@ -83,8 +86,12 @@ class Curve(SavedRecord):
 
     @property
     def flat_spans(self) -> list[tuple[float, float]]:
-        """The start and the end of each flat segment, clipped to ±REACH."""
-        edges = np.clip([-REACH, *(segment.end for segment in self.segments)], -REACH, REACH)
+        """The start and the end of each flat segment, clipped to ±PRE_ACTIVATION_LIMIT."""
+        edges = np.clip(
+            [-PRE_ACTIVATION_LIMIT, *(segment.end for segment in self.segments)],
+            -PRE_ACTIVATION_LIMIT,
+            PRE_ACTIVATION_LIMIT,
+        )
         return [
             (edges[index], edges[index + 1])
             for index, segment in enumerate(self.segments)
@@ -92,7 +99,7 @@ class Curve(SavedRecord):
         ]
 
     @property
-    def span(self) -> tuple[float, float]:
+    def output_range(self) -> tuple[float, float]:
         """The range that a histogram of outputs covers. It has some width even for a constant."""
         lowest = min(self.values)
         return lowest, max(*self.values, lowest + 1e-3)
@@ -108,7 +115,7 @@ class Wiring(SavedRecord):
     norm: str = ""  # the gain of a norm between those weights and the activation
     read_by: tuple[str, ...] = ()  # the weights that take the layer's output as their input
     # Why a unit cannot be matched to rows and columns of those weights, and so cannot be revived.
-    tangled: str = _saved_as("tangled", default="")
+    unrevivable_reason: str = _saved_as("tangled", default="")
 
 
 class Layer(SavedRecord):
@@ -141,7 +148,7 @@ class Attention(SavedRecord):
 class Observation(SavedRecord):
     """Something amiss that was seen directly in a watched loop."""
 
-    what: str = _saved_as("what")  # a key of `diagnose.direct.SEEN`
+    kind: str = _saved_as("what")  # a key of `diagnose.direct.SEEN`
     step: int
     names: tuple[str, ...] = ()  # of the layers or operations concerned
 

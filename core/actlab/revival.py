@@ -112,8 +112,8 @@ def _describe_refusals(refusals: list[str]) -> str:
 
 def _plan_resets(index: ModuleIndex, layer: Layer, units: np.ndarray) -> list[SliceReset]:
     """List what reviving these units changes, or raise an InputError that says why it cannot."""
-    if layer.wiring.tangled or not layer.wiring.read_by:
-        raise InputError(layer.wiring.tangled or "the run does not say what reads them")
+    if layer.wiring.unrevivable_reason or not layer.wiring.read_by:
+        raise InputError(layer.wiring.unrevivable_reason or "the run does not say what reads them")
     return [
         *_incoming_resets(index, layer, units),
         *_norm_resets(index, layer, units),

@@ -22,7 +22,7 @@ class Run(RunRecord):
     def _repr_html_(self) -> str:
         from actlab.report import html  # The charts take half a second to import.
 
-        return html.embedded(html.page(self))
+        return html.notebook_iframe(html.page(self))
 
 
 def load(source: str | Path | IO[bytes]) -> Run:

@@ -82,7 +82,7 @@ def show_data(experiment: Experiment) -> None:
     preview = data.preview(
         experiment.dataset, experiment.target, experiment.task, experiment.columns
     )
-    say(tables.reading(preview))
+    say(tables.describe_file(preview))
     for note in preview.notes:
         say(f"  {note}", style="dim")
 
@@ -94,7 +94,7 @@ def show_run(run: Run, *, advice: bool) -> None:
     if run.status == "stopped":
         progress_line += " · stopped before its end"
     say(progress_line)
-    _print_table(_fit_to_terminal(tables.layers(run)))
+    _print_table(_fit_to_terminal(tables.layer_table(run)))
     _print_verdict(run)
     say(f"Learning: {run.learning}")
     say(run.diagnosis.summary, end="\n\n")
@@ -135,7 +135,7 @@ def _print_verdict(run: Run) -> None:
 
 def show_fixes(run: Run) -> None:
     if run.fixes:
-        _print_table(tables.fixes(run.fixes))
+        _print_table(tables.fix_table(run.fixes))
         say(tables.conclusion(run.fixes))
         say(tables.best_code(run.fixes), soft_wrap=True)  # Wrapped code could not be pasted.
 

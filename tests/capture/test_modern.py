@@ -332,4 +332,4 @@ def test_a_product_that_is_zero_with_its_gate_open_names_the_other_factor():
     model = Gated(lambda self, x: F.silu(self.gate(x)) * self.up(x))
     run = actlab.inspect(model, torch.randn(64, 8))
     assert "what comes from up.weight is zero" in run.findings[0].message
-    assert tables.layers(run).rows[0][-3] == "8–127"
+    assert tables.layer_table(run).rows[0][-3] == "8–127"

@@ -38,7 +38,7 @@ def test_one_row_adds_an_operation(monkeypatch):
         operations.operation_named.cache_clear()
         model = Net(lambda a: F.feature_alpha_dropout(a.relu()))
         (layer,) = actlab.inspect(model, torch.randn(5, 4)).recording.setup.layers
-        return layer.wiring.tangled
+        return layer.wiring.unrevivable_reason
 
     monkeypatch.delitem(operations.OPERATIONS, "feature_alpha_dropout", raising=False)
     assert "go through feature_alpha_dropout" in unrevivable_reason()

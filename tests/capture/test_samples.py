@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import actlab
-from actlab.recording import BINS, REACH
+from actlab.recording import HISTOGRAM_BINS, PRE_ACTIVATION_LIMIT
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 
@@ -45,7 +45,11 @@ def sequences(examples, positions):
 
 
 def histogram_shares(values):
-    counts, _ = np.histogram(values.detach().clamp(-REACH, REACH), BINS, (-REACH, REACH))
+    counts, _ = np.histogram(
+        values.detach().clamp(-PRE_ACTIVATION_LIMIT, PRE_ACTIVATION_LIMIT),
+        HISTOGRAM_BINS,
+        (-PRE_ACTIVATION_LIMIT, PRE_ACTIVATION_LIMIT),
+    )
     return counts / counts.sum()
 
 

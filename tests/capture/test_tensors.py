@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
-from actlab.capture.tensors import map_nested, sample_rows, subsample
+from actlab.capture.tensors import map_nested, sample_rows, strided_view
 
 
 @pytest.mark.parametrize("period", [2, 3, 4, 7, 16, 48])
@@ -39,7 +39,7 @@ def test_a_sample_is_repeatable_and_in_order_and_draws_no_global_random_numbers(
 
 def test_a_subsample_of_weights_follows_their_updates():
     weight = torch.zeros(100, 10)
-    view = subsample(weight, 100)
+    view = strided_view(weight, 100)
     weight += 1
     assert view.tolist() == torch.ones(10, 10).tolist()
 

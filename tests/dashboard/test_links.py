@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import actlab
 from actlab.data import BUILT_IN
-from actlab.settings.grid import NAMED, RANGES, Grid, parse_values, usual
+from actlab.settings.grid import NAMED_VALUES, RANGES, Grid, parse_values, usual_values
 from actlab.settings.task import BUILT_IN_TASKS
 from ui.common import link
 
@@ -48,13 +48,13 @@ def test_values_as_people_type_them(name, text, values):
     assert parse_values(name, text) == values
 
 
-@given(st.sampled_from([*RANGES, *NAMED]), TEXTS)
+@given(st.sampled_from([*RANGES, *NAMED_VALUES]), TEXTS)
 def test_any_values_are_refused_or_make_a_grid(name, text):
     with suppress(actlab.InputError):
         assert len(Grid(actlab.Experiment(), {name: parse_values(name, text)}, most=100)) > 0
 
 
-@pytest.mark.parametrize("name", [*RANGES, *NAMED])
+@pytest.mark.parametrize("name", [*RANGES, *NAMED_VALUES])
 def test_the_usual_values_are_valid(name):
     base = actlab.Experiment() if name in actlab.Experiment.offered else BUILT_IN_TASKS["cnn"]
-    assert len(Grid(base, {name: parse_values(name, usual(name))}, most=16)) >= 2
+    assert len(Grid(base, {name: parse_values(name, usual_values(name))}, most=16)) >= 2

@@ -10,7 +10,7 @@ SMALL = {"dataset": "circles", "depth": 3, "width": 16, "lr": 0.01, "steps": 200
 
 @cache
 def _train(experiment, frames):
-    return train_together([experiment], frames=frames, bare=True)[0]
+    return train_together([experiment], frames=frames, verdict_only=True)[0]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ SGD = {"optimizer": "sgd", "lr": 0.01}
 
 
 def train(frames=12, **settings):
-    return train_together([Experiment(**settings)], frames=frames, bare=True)[0]
+    return train_together([Experiment(**settings)], frames=frames, verdict_only=True)[0]
 
 
 @pytest.fixture

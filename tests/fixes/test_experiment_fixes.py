@@ -25,7 +25,7 @@ def one_process(monkeypatch):
 
 
 def train(experiment):
-    return train_together([experiment], frames=5, bare=True)[0]
+    return train_together([experiment], frames=5, verdict_only=True)[0]
 
 
 @pytest.mark.parametrize(

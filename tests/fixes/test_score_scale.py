@@ -64,7 +64,7 @@ def test_small_losses_do_not_tie_even_beside_one_that_exploded():
     assert [fix.changes for fix in fixes] == [{"norm": "batch"}, {"lr": 0.01}, {}, {"lr": 0.1}]
     assert [fix.works for fix in fixes] == [True, True, True, False]
     assert "within 0.00015 of the best" in tables.conclusion(fixes)
-    assert "level with the best" not in str(tables.fixes(fixes).rows)
+    assert "level with the best" not in str(tables.fix_table(fixes).rows)
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import actlab
 from actlab.charts import guide as charts
 from actlab.guide import basics, dying, flaws, squashing, strengths, trials
 from actlab.guide.claims import CLAIMS
-from actlab.guide.results import Result
+from actlab.guide.results import ClaimResult
 from actlab.recording import Frame, Recording
 from actlab.run import Run
 
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.xdist_group("guide")  # so that each experiment runs on
 @cache
 def result(name):
     """As the page receives it."""
-    return Result(**json.loads(json.dumps(CLAIMS[name].run().model_dump())))
+    return ClaimResult(**json.loads(json.dumps(CLAIMS[name].run().model_dump())))
 
 
 def medians(name):

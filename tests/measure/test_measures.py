@@ -12,7 +12,7 @@ from actlab import Experiment, train
 from actlab.measure.device import norms
 from actlab.measure.reduce import gram_of, rank_of
 from actlab.metrics import BY_LAYER
-from actlab.recording import BINS, REACH
+from actlab.recording import HISTOGRAM_BINS, PRE_ACTIVATION_LIMIT
 from testbed import plain
 from tests.engine.reference import settings_of, twin
 
@@ -101,7 +101,11 @@ def test_every_measure_equals_a_plain_recomputation(changes):
         own = units[units.layer == index + 1]
         np.testing.assert_allclose(own.firing_rate, firing, atol=1e-6)
         assert list(own.state) == state
-        counts, _ = np.histogram(pre.detach().clamp(-REACH, REACH), BINS, (-REACH, REACH))
+        counts, _ = np.histogram(
+            pre.detach().clamp(-PRE_ACTIVATION_LIMIT, PRE_ACTIVATION_LIMIT),
+            HISTOGRAM_BINS,
+            (-PRE_ACTIVATION_LIMIT, PRE_ACTIVATION_LIMIT),
+        )
         np.testing.assert_equal(run.recording.frames[-1].pictures["pre_histogram"][index], counts)
     last, output = run.history.iloc[-1], run.model()(x_val)
     assert last.loss == pytest.approx(loss.item(), rel=1e-4)

@@ -113,5 +113,5 @@ def test_only_weights_that_stay_the_same_mean_that_no_step_is_taken(update):
         checks.after_backward()
     if update:
         update(layer, 0.1)
-    faults = [observation.what for observation in checks.observations(0, ())]
+    faults = [observation.kind for observation in checks.observations(0, ())]
     assert faults == ([] if update else ["no_step"])

@@ -76,7 +76,7 @@ def test_each_fix_says_why_it_stands_where_it_does():
 
     tried = [fix("a", 0.948, True), fix("b", 0.96, True), fix("c", 0.9, True)]
     tried += [fix("control", 0.9, False, "saturation", changes=False), fix("d", 0.5, False)]
-    assert [cells[-1] for cells in tables.fixes(tried).rows] == [
+    assert [cells[-1] for cells in tables.fix_table(tried).rows] == [
         *["Healthy; level with the best"] * 2, "Healthy", "Saturation",
         "Scores lower than no change"
     ]  # fmt: skip

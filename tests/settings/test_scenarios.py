@@ -37,23 +37,23 @@ def test_shows_its_verdict_on_five_seeds(name):
     scenario = SCENARIOS[name]
     experiments = [scenario.experiment.replace(seed=seed) for seed in range(5)]
     together = [experiments] if scenario.experiment.settings().get("depth") else zip(experiments)
-    runs = [run for group in together for run in train_together(group, frames=3, bare=True)]
+    runs = [run for group in together for run in train_together(group, frames=3, verdict_only=True)]
     assert [run.verdict for run in runs] == [scenario.verdict] * 5
-    first_screen = board.leading(runs[0].recording.setup, runs[0].diagnosis)
+    first_screen = board.first_row_names(runs[0].recording.setup, runs[0].diagnosis)
     assert ({"attention"} if "attention" in name else SHOWN_BY[scenario.verdict]) <= set(
         first_screen
     )
 
 
 def test_the_explosion_builds_up_over_several_frames():
-    (run,) = train_together([SCENARIOS["exploding_relu"].experiment], bare=True)
+    (run,) = train_together([SCENARIOS["exploding_relu"].experiment], verdict_only=True)
     loss = run.recording.overall("loss")
     assert run.status == "diverged"
     assert np.count_nonzero(loss[np.nanargmin(loss) :] > 2 * np.nanmin(loss)) >= 3
 
 
 def test_large_steps_do_what_its_sentence_says():
-    (run,) = train_together([SCENARIOS["large_steps"].experiment], bare=True)
+    (run,) = train_together([SCENARIOS["large_steps"].experiment], verdict_only=True)
     dead = run.units.assign(dead=lambda t: t.state == "dead").pivot(
         index="step", columns=["layer", "unit"], values="dead"
     )

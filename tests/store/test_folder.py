@@ -13,7 +13,7 @@ import pytest
 
 from actlab import InputError, load, train
 from actlab.store import home as shelves
-from actlab.store.folder import Writer
+from actlab.store.folder import FolderWriter
 from tests.engine.reference import assert_same_frames, assert_same_run
 from tests.store import writers as script
 
@@ -138,7 +138,7 @@ def test_a_folder_in_use_is_never_overwritten(whole):
 def test_only_the_labs_oldest_idle_runs_are_pruned(home, monkeypatch, limit, value):
     monkeypatch.setattr(shelves, limit, value)
     ids = [f"2026010{day}-000000-00000000" for day in range(1, 6)]
-    writing = Writer(home / "lab" / ids[0])
+    writing = FolderWriter(home / "lab" / ids[0])
     for shelf in ("runs", "lab"):
         for name in (*ids, "0 notes"):
             (home / shelf / name).mkdir(parents=True, exist_ok=True)

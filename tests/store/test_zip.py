@@ -72,7 +72,7 @@ def test_format_2_opens_whole(tmp_path):
     run = load(FORMAT_1.with_name("format-2.zip"))
     setup = run.recording.setup
     assert (setup.watched, setup.optimizer, setup.layers[0].residual) == (True, "sgd", True)
-    assert [observation.what for observation in setup.observations] == ["never_cleared"]
+    assert [observation.kind for observation in setup.observations] == ["never_cleared"]
     assert (run.history.tokens.iloc[-1], run.history.logged_score.iloc[-1]) == (320, 12)
     for name in ("history", "layers", "units"):
         saved = pd.read_csv(tmp_path / f"{name}.csv", dtype={"layer": str})

@@ -80,7 +80,7 @@ def test_a_cell_that_five_frames_would_misjudge_gets_the_verdict_of_its_run(sett
     experiment, seeds = Experiment(**settings), range(10)
     right = [run.state for run in compare(experiment, seed=seeds)]
     members = [experiment.replace(seed=seed) for seed in seeds]
-    assert [run.state for run in train_together(members, frames=5, bare=True)] != right
+    assert [run.state for run in train_together(members, frames=5, verdict_only=True)] != right
     assert sweep(experiment, seed=seeds).state.tolist() == right
 
 

@@ -15,7 +15,7 @@ from torch import nn
 
 import actlab
 from actlab.capture import meter
-from actlab.store.folder import Writer
+from actlab.store.folder import FolderWriter
 from actlab.watching import keeper
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
@@ -170,7 +170,7 @@ def test_a_full_disk_is_reported_and_caught_up_with(watching, loop, monkeypatch,
     model, optimizer, watch = watching
     with watch() as run:
         with monkeypatch.context() as patch:
-            patch.setattr(Writer, "append", full)
+            patch.setattr(FolderWriter, "append", full)
             loop(model, optimizer, 30)
         loop(model, optimizer, 30)
     assert capsys.readouterr().err.count("No space left on device") == 1

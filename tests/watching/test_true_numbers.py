@@ -58,7 +58,7 @@ def test_the_number_of_gpus_makes_no_difference(mlp, batch, monkeypatch):
                     weight.data -= 0.3 * weight.grad
                 model.zero_grad()
         return run.recording.steps.tolist(), [
-            seen.what for seen in run.recording.setup.observations
+            seen.kind for seen in run.recording.setup.observations
         ]
 
     with_one = by_hand()

@@ -27,7 +27,7 @@ from actlab.capture.provenance import PreActivation
 from actlab.capture.site_recorder import Place, SiteRecorder
 
 
-class Step(NamedTuple):
+class ElementwiseStep(NamedTuple):
     """What is known of an elementwise call before it is made, while its input is still intact."""
 
     expression: Expression  # that its result will have
@@ -73,7 +73,7 @@ class ActivationTracker:
                 call.pre.values = call.pre.values.clone()
             root.values = root.values.clone()
 
-    def add_result(self, result: Tensor, step: Step, place: Place) -> None:
+    def add_result(self, result: Tensor, step: ElementwiseStep, place: Place) -> None:
         """Give the result of an elementwise call its expression."""
         expression = replace(step.expression, path=place.path or "")
         if step.pre:

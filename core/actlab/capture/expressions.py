@@ -19,13 +19,11 @@ from typing import Any
 
 from torch import Tensor
 
-from actlab.capture.operations import Operation, names_where
+from actlab.capture.operations import Operation
 from actlab.capture.origin import Origin
 from actlab.capture.provenance import PreActivation, Provenance
 from actlab.capture.tensors import map_nested, tensors_in
 from actlab.measure.curve import Function
-
-ELEMENTWISE = names_where(lambda operation: operation.is_elementwise)
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from actlab.capture.attention import is_attention, measure_attention
 from actlab.capture.codes import CodeFinder
-from actlab.capture.elementwise import ActivationTracker, Step
+from actlab.capture.elementwise import ActivationTracker, ElementwiseStep
 from actlab.capture.expressions import Expression, ExpressionRoot
 from actlab.capture.fused_gates import measure_glu, measure_recurrent
 from actlab.capture.layers import record_layer
@@ -23,7 +23,7 @@ from actlab.capture.origin import Origin
 from actlab.capture.passes import Call, ForwardPass
 from actlab.capture.provenance import PreActivation
 from actlab.capture.site_recorder import Place, SiteRecorder
-from actlab.capture.sites import Activation
+from actlab.capture.sites import ObservedActivation
 
 STATISTIC_RATIO = 4  # a result that is over this many times smaller is a statistic of its input
 
@@ -46,11 +46,11 @@ class Finder:
         self._codes = CodeFinder(self._recorder)
 
     @property
-    def nonlinear(self) -> bool:
+    def has_activation(self) -> bool:
         """Whether any activation has been met in this model."""
         return self._recorder.has_activation
 
-    def before(self, call: Call, place: Place, *, in_place: bool) -> Step | None:
+    def before(self, call: Call, place: Place, *, in_place: bool) -> ElementwiseStep | None:
         """Look at a call that is about to be made. Pass the result on to `after`.
 
         It is None unless the call continues an expression or is an activation.
@@ -74,7 +74,9 @@ class Finder:
                 expression = self._expressions.get_or_start(tensor, even_if_activated=True)
         if expression is None:
             return None
-        return Step(expression, pre, input_is_nonlinear=bool(source and source.is_nonlinear))
+        return ElementwiseStep(
+            expression, pre, input_is_nonlinear=bool(source and source.is_nonlinear)
+        )
 
     def after(
         self,
@@ -82,7 +84,7 @@ class Finder:
         inputs: list[Tensor],
         outputs: list[Tensor],
         place: Place,
-        step: Step | None,
+        step: ElementwiseStep | None,
     ) -> None:
         """Look at a call that has returned. `inputs` and `outputs` are all the tensors in it."""
         # The shape tells `max(x, y)`, which is elementwise, from `max(x)`, which has the same name.
@@ -101,18 +103,18 @@ class Finder:
         self._after_consuming_call(operation, call, inputs, outputs, place)
 
     def pre_activation(
-        self, activation: Activation, tensor: Tensor, place: Place, *, copy: bool
+        self, activation: ObservedActivation, tensor: Tensor, place: Place, *, copy: bool
     ) -> PreActivation | None:
         """Describe the input of a user's module that is one activation, before the module runs."""
         return self._recorder.describe(activation, tensor, place, copy=copy)
 
-    def applied(self, pre: PreActivation, given: Tensor, result: Tensor) -> None:
+    def after_activation_module(self, pre: PreActivation, given: Tensor, result: Tensor) -> None:
         """Note that such a module has turned `given` into `result`. Its inside was not traced."""
         origin = self._provenance.get(given) or Origin()
         self._provenance[result] = origin
         root = ExpressionRoot(pre.values, origin)
         expression = Expression(root, function=pre.activation.function, key=pre.site)
-        step = Step(expression, pre, input_is_nonlinear=False)
+        step = ElementwiseStep(expression, pre, input_is_nonlinear=False)
         self._activations.add_result(result, step, Place(pre.site.module))
 
     def finish(self) -> None:

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from actlab.capture import sites
 from actlab.capture.padding import MaskOf
-from actlab.capture.sites import Activation, Site
+from actlab.capture.sites import ObservedActivation, Site
 from actlab.capture.tensors import tensors_in
 from actlab.errors import InputError
 from actlab.private_torch.compiler import COMPILED_CHILD
@@ -63,7 +63,7 @@ class ModuleIndex:
     def point_at(self, model: nn.Module) -> None:
         """Index another model, usually a private copy, with the same choices."""
         self.model = model
-        self._activations: dict[nn.Module, Activation | None] = {}
+        self._activations: dict[nn.Module, ObservedActivation | None] = {}
         self.refresh()
 
     def refresh(self) -> None:
@@ -151,7 +151,7 @@ class ModuleIndex:
 
     # Kinds of module.
 
-    def activation(self, module: nn.Module) -> Activation | None:
+    def activation(self, module: nn.Module) -> ObservedActivation | None:
         """Return the activation that a hand-written module computes, if it computes just one."""
         if module not in self._activations:
             self._activations[module] = sites.of_module(module)

@@ -327,3 +327,11 @@ def operation_named(name: str) -> Operation:
 def names_where(has_trait: Callable[[Operation], bool]) -> frozenset[str]:
     """Return the names of the rows that have some trait."""
     return frozenset(name for name, operation in OPERATIONS.items() if has_trait(operation))
+
+
+# The names of the operations with one trait, for code that has only a name to go by.
+ACTIVATION_NAMES = names_where(lambda operation: operation.is_activation)
+POSSIBLE_ACTIVATION_NAMES = names_where(lambda operation: operation.may_be_activation)
+ELEMENTWISE_NAMES = names_where(lambda operation: operation.is_elementwise)
+DROPOUT_NAMES = names_where(lambda operation: operation.is_dropout)
+COMPARISON_NAMES = names_where(lambda operation: operation.compares)

@@ -19,7 +19,7 @@ from actlab.capture.sites import Site
 from actlab.capture.tensors import as_rows, as_stack, tensors_in
 from actlab.capture.wiring import Wires
 from actlab.measure.curve import slope
-from actlab.measure.device import largest_size
+from actlab.measure.device import largest_magnitude
 from actlab.measure.heads import HeadStats
 from actlab.measure.layer import GradientStats, LayerStats
 from actlab.measure.task import mean_cosine
@@ -124,7 +124,7 @@ class ForwardPass:
             return True
         return site not in self.on_output and site not in self.hidden_only_if_read
 
-    def count_features(self) -> None:
+    def count_output_rectifiers(self) -> None:
         """Count rectifiers on the output as hidden layers, as in a backbone without its head."""
         for site, stats in self._readings.layers.items():
             if stats.curve.rectifier:
@@ -214,7 +214,7 @@ class ForwardPass:
         output, self.output = self.output, None
         if output is None or not output.numel():
             return
-        self.output_peak = float(largest_size(output.detach()))
+        self.output_peak = float(largest_magnitude(output.detach()))
         if not self.detail.gradients:
             return
         if output.ndim > 1 and min(len(output), output[0].numel()) >= COSINE_LEAST_SIZE:

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from actlab.capture.tensors import local
+from actlab.capture.tensors import local_part
 
 CHECKED_TENSORS = 4  # the first so many norms, and the first so many matrices
 GAIN_SPREAD = 0.03  # a norm is trained if its gains' deviation is over this share of their size
@@ -19,11 +19,11 @@ def looks_trained(model: nn.Module) -> bool:
 
     A fresh norm has the same gain for all its units, and a fresh matrix has independent entries.
     """
-    gains = [local(norm.get_parameter("weight")) for norm in filter(_is_norm, model.modules())]
+    gains = [local_part(norm.get_parameter("weight")) for norm in filter(_is_norm, model.modules())]
     if any(_gains_differ(gain) for gain in gains[:CHECKED_TENSORS]):
         return True
     weights = [parameter for parameter in model.parameters() if parameter.ndim > 1]
-    return any(_is_structured(local(weight)) for weight in weights[:CHECKED_TENSORS])
+    return any(_is_structured(local_part(weight)) for weight in weights[:CHECKED_TENSORS])
 
 
 def _is_norm(module: nn.Module) -> bool:

@@ -8,14 +8,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from actlab.capture.operations import Operation, names_where, operation_named
+from actlab.capture.operations import Operation, operation_named
 from actlab.capture.origin import Origin, includes_layer
 from actlab.capture.propagation import TracedInputs, bypassed_layers, output_origins
-from actlab.capture.sites import Activation, Site
+from actlab.capture.sites import ObservedActivation, Site
 from actlab.capture.tensors import TensorMap
-
-DROPOUTS = names_where(lambda operation: operation.is_dropout)
-COMPARISONS = names_where(lambda operation: operation.compares)
 
 
 @dataclass(eq=False)
@@ -23,7 +20,7 @@ class PreActivation:
     """The input of one call of an activation, kept until that activation is measured."""
 
     site: Site
-    activation: Activation
+    activation: ObservedActivation
     origin: Origin
     axis: int  # where the units lie, counted from the end
     values: Tensor  # detached; it becomes a copy if the model is about to overwrite the original

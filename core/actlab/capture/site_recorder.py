@@ -9,7 +9,7 @@ from actlab.capture.operations import operation_named
 from actlab.capture.origin import Origin
 from actlab.capture.passes import ForwardPass
 from actlab.capture.provenance import PreActivation
-from actlab.capture.sites import Activation, Site
+from actlab.capture.sites import ObservedActivation, Site
 
 
 class Place(NamedTuple):
@@ -38,7 +38,7 @@ class SiteRecorder:
 
     def describe(
         self,
-        activation: Activation,
+        activation: ObservedActivation,
         tensor: Tensor,
         place: Place,
         *,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from actlab.capture.hooks import own_graph
-from actlab.capture.operations import names_where
+from actlab.capture.operations import POSSIBLE_ACTIVATION_NAMES
 from actlab.capture.tensors import tensors_in
 from actlab.isolation.confinement import confined
 from actlab.isolation.copies import model_copy
@@ -18,10 +18,6 @@ from actlab.measure.curve import Function, derive
 from actlab.private_torch.hooks import hide_from_global_hooks
 from actlab.recording import CURVE_X, Curve
 
-# PyTorch's activations, by its name for the function, less the underscore of the in-place form.
-FUNCTIONS = names_where(lambda operation: operation.is_activation)
-# These have other uses, and count only when they are applied straight to a layer's output.
-AMBIGUOUS = names_where(lambda operation: operation.may_be_activation)
 # An activation that is written out takes the name of any of these that it equals.
 USUAL_ACTIVATIONS: dict[str, Function] = {
     "relu": functional.relu,
@@ -53,7 +49,7 @@ class Site(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Activation:
+class ObservedActivation:
     """An elementwise function that was met in a model, with its curve."""
 
     name: str
@@ -61,8 +57,8 @@ class Activation:
     curve: Curve
 
 
-def of_function(name: str, func: Callable, args: tuple, kwargs: dict) -> Activation | None:
-    """Return the activation in a call of one of FUNCTIONS or AMBIGUOUS, with the call's settings.
+def of_function(name: str, func: Callable, args: tuple, kwargs: dict) -> ObservedActivation | None:
+    """Return the activation that a call of a torch function applies, with the call's settings.
 
     There is none if a setting is a tensor, or if the call changes nothing, as a wide clamp does.
     """
@@ -77,10 +73,10 @@ def of_function(name: str, func: Callable, args: tuple, kwargs: dict) -> Activat
         return None
     our_name = "swish" if name == "silu" else name
     activation = _with_settings(our_name, func, args[1:], tuple(kwargs.items()))
-    return None if activation.curve.linear and name in AMBIGUOUS else activation
+    return None if activation.curve.linear and name in POSSIBLE_ACTIVATION_NAMES else activation
 
 
-def of_expression(function: Function, key: Hashable) -> Activation | None:
+def of_expression(function: Function, key: Hashable) -> ObservedActivation | None:
     """Return an activation that is written as several operations. Equal ones have equal keys."""
     if key not in _named_expressions:
         if len(_named_expressions) > CACHED_CURVES:
@@ -90,7 +86,7 @@ def of_expression(function: Function, key: Hashable) -> Activation | None:
     if name_and_curve is None:
         return None
     name, curve = name_and_curve
-    return Activation(name, function, curve)
+    return ObservedActivation(name, function, curve)
 
 
 def _name_and_curve(function: Function) -> tuple[str, Curve] | None:
@@ -108,31 +104,31 @@ def _name_and_curve(function: Function) -> tuple[str, Curve] | None:
     return "inline", curve
 
 
-def named(name: str) -> Activation:
+def named(name: str) -> ObservedActivation:
     """Return the activation `torch.NAME`."""
     return _with_settings(name, getattr(torch, name), (), ())
 
 
-def identity() -> Activation:
+def identity() -> ObservedActivation:
     """Return the "activation" between two linear layers that have none."""
     return _with_settings("linear", torch.clone, (), ())
 
 
 @lru_cache(maxsize=CACHED_CURVES)
-def _with_settings(name: str, func: Callable, args: tuple, kwargs: tuple) -> Activation:
+def _with_settings(name: str, func: Callable, args: tuple, kwargs: tuple) -> ObservedActivation:
     def function(x: Tensor) -> Tensor:
         return func(x, *args, **dict(kwargs))
 
     with own_graph():
-        return Activation(name, function, derive(function))
+        return ObservedActivation(name, function, derive(function))
 
 
 def is_plain(module: nn.Module) -> bool:
-    """Whether this is one of PyTorch's activation modules, each of which calls one of FUNCTIONS."""
+    """Whether this is one of PyTorch's activation modules, each of which calls a function."""
     return type(module).__module__ == nn.ReLU.__module__
 
 
-def of_module(module: nn.Module) -> Activation | None:
+def of_module(module: nn.Module) -> ObservedActivation | None:
     """Return the activation that a hand-written module is, if it acts on each number by itself.
 
     That is found out by calling private copies of the module on test values.
@@ -155,7 +151,7 @@ def of_module(module: nn.Module) -> Activation | None:
         return None
     if curve is None or curve.linear:
         return None
-    return Activation(type(module).__name__, function, curve)
+    return ObservedActivation(type(module).__name__, function, curve)
 
 
 def _is_elementwise(function: Function) -> bool:

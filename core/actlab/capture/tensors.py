@@ -102,7 +102,7 @@ def sample_rows(tensor: Tensor, entries: int, least: int = 1) -> Tensor:
     return sample_along(tensor, 0, max(count, least))
 
 
-def subsample(tensor: Tensor, entries: int) -> Tensor:
+def strided_view(tensor: Tensor, entries: int) -> Tensor:
     """Return a view of evenly spaced slices along the first axis, of about `entries` numbers.
 
     This is for weights, where the view follows later updates. Use `sample_rows` for data and
@@ -130,7 +130,7 @@ def as_stack(tensor: Tensor, axis: int) -> Tensor:
     return tensor.detach().view(1, math.prod(tensor.shape[:axis]), tensor.shape[axis], -1)
 
 
-def local(tensor: Tensor) -> Tensor:
+def local_part(tensor: Tensor) -> Tensor:
     """Return a dense, detached tensor. Of a sharded one, it is only this rank's part."""
     tensor = tensor.detach()
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor.to_dense()

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from actlab import private_torch
 from actlab.capture import sites
-from actlab.capture.expressions import ELEMENTWISE
-from actlab.capture.finder import Finder, Place, Step
+from actlab.capture.elementwise import ElementwiseStep
+from actlab.capture.finder import Finder
 from actlab.capture.hooks import CallHooks
 from actlab.capture.modules import ModuleIndex
+from actlab.capture.operations import ELEMENTWISE_NAMES
 from actlab.capture.passes import Call, Detail, ForwardPass, Guard
 from actlab.capture.provenance import PreActivation
+from actlab.capture.site_recorder import Place
 from actlab.capture.tensors import tensors_in
 from actlab.isolation.confinement import unconfined
 from actlab.private_torch import compiler
@@ -106,7 +108,7 @@ class Tracer(Generic[PassType]):
         """Measure the activations of the latest pass that nothing has consumed yet."""
         if self._finder:
             self._finder.finish()
-            self._has_met_activation |= self._finder.nonlinear
+            self._has_met_activation |= self._finder.has_activation
 
     # What a subclass can change.
 
@@ -250,7 +252,7 @@ class Tracer(Generic[PassType]):
         current, module = self.passes[-1], cast(nn.Module, call.func)
         outputs = tensors_in(call.result)
         if outputs and pre_activation and self._finder:
-            self._finder.applied(pre_activation, call.args[0], outputs[0])
+            self._finder.after_activation_module(pre_activation, call.args[0], outputs[0])
         if outputs and not current.provenance.get(outputs[0]):  # made where nothing is traced
             weight, inputs = self.index.weight_of(module), tensors_in(call.args)
             current.provenance.start(outputs[0], weight, -1, pre_activation=False, inputs=inputs)
@@ -300,7 +302,7 @@ class Tracer(Generic[PassType]):
         in_place = spelling == f"{name}_" or name in IN_PLACE_OPERATORS
         in_place = in_place or bool(kwargs.get("inplace"))
         before = None
-        if self.detail.layers and (in_place or name in ELEMENTWISE):
+        if self.detail.layers and (in_place or name in ELEMENTWISE_NAMES):
             before = self._guarded_before_call(Call(name, func, args, kwargs, None), in_place)
         result = func(*args, **kwargs)
         written = args[0] if name == "setitem" else result
@@ -315,7 +317,7 @@ class Tracer(Generic[PassType]):
         self._guard(self.after_backward)(total)
         return result
 
-    def _before_call(self, call: Call, in_place: bool) -> Step | None:
+    def _before_call(self, call: Call, in_place: bool) -> ElementwiseStep | None:
         """Let the finder keep what it needs of an input that the call may overwrite."""
         if not (self.passes and self._finder):
             return None
@@ -324,7 +326,7 @@ class Tracer(Generic[PassType]):
             return None
         return self._finder.before(call, self._place(), in_place=in_place)
 
-    def _after_call(self, call: Call, before: Step | None) -> None:
+    def _after_call(self, call: Call, before: ElementwiseStep | None) -> None:
         inputs = tensors_in((call.args, call.kwargs))
         current = self._pass_of(inputs)
         outputs = tensors_in(call.result)

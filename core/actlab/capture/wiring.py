@@ -102,7 +102,7 @@ class Wires:
             first_rows=tuple(max(feed.first_row, 0) for feed in feeds),
             norm=feeds[0].norm if feeds else "",
             read_by=tuple(self._readers[site]),
-            tangled=self._tangled.get(site) or self._reason_from_whole_pass(site, feeds),
+            unrevivable_reason=self._tangled.get(site) or self._reason_from_whole_pass(site, feeds),
         )
 
     def _tangle(self, site: Site, reason: str) -> None:

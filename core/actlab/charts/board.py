@@ -9,11 +9,11 @@ from actlab.charts.fit import fit_chart
 from actlab.diagnose import Diagnosis, Finding
 from actlab.recording import Setup
 
-Row = dict[str, Chart[View]]  # Charts by name. A finding links to a chart by that name.
-Names = tuple[str, ...]
+ChartRow = dict[str, Chart[View]]  # Charts by name. A finding links to a chart by that name.
+ChartNames = tuple[str, ...]
 
 CHARTS_PER_ROW = 3
-LATER_ROWS = 5  # The most rows that `later_rows` returns.
+MAX_LATER_ROWS = 5  # The most rows that `later_rows` returns.
 
 # The charts that follow every layer over time, with the measure that each one draws.
 HISTORY_MEASURES = {
@@ -51,7 +51,7 @@ FIRST_ROW_BY_PROBLEM = {
 }
 
 
-def leading(setup: Setup, diagnosis: Diagnosis) -> Names:
+def first_row_names(setup: Setup, diagnosis: Diagnosis) -> ChartNames:
     """Names the charts of the first row.
 
     They show the first problem or warning. If there is none, they show the problem that the
@@ -68,7 +68,7 @@ def leading(setup: Setup, diagnosis: Diagnosis) -> Names:
     return usual_row
 
 
-def _usual_row(setup: Setup) -> Names:
+def _usual_row(setup: Setup) -> ChartNames:
     curves = [layer.curve for layer in setup.layers]
     if any(curve.rectifier or curve.stepwise for curve in curves):
         return RECTIFIER_ROW
@@ -77,7 +77,7 @@ def _usual_row(setup: Setup) -> Names:
     return RECTIFIER_ROW
 
 
-def _row_for_inspection(usual_row: Names, linked_chart: str | None) -> Names:
+def _row_for_inspection(usual_row: ChartNames, linked_chart: str | None) -> ChartNames:
     """An inspected model was not trained, so it has no chart of the loss or of anything in time."""
     if linked_chart == "attention":
         return "attention", "dead", "signal"
@@ -85,7 +85,7 @@ def _row_for_inspection(usual_row: Names, linked_chart: str | None) -> Names:
     return *usual_row[:2], last_chart
 
 
-def _row_for_finding(usual_row: Names, finding: Finding) -> Names:
+def _row_for_finding(usual_row: ChartNames, finding: Finding) -> ChartNames:
     if finding.chart == "attention":
         return "attention", "dead", "loss"
     if finding.kind == "unscaled_data":
@@ -99,13 +99,13 @@ def _row_for_finding(usual_row: Names, finding: Finding) -> Names:
     return "loss", middle_chart, "gradient"
 
 
-def first_row(view: View, names: Names) -> Row:
+def first_row(view: View, names: ChartNames) -> ChartRow:
     """Returns the charts that `leading` named, all of one height."""
     charts = _available_charts(view)
     return {name: _with_height(charts[name], layers.HEIGHT) for name in names}
 
 
-def later_rows(view: View, first: Names) -> list[Row]:
+def later_rows(view: View, first: ChartNames) -> list[ChartRow]:
     """Returns all the charts that are not named in `first`, apart from those of single units."""
     charts = {name: chart for name, chart in _available_charts(view).items() if name not in first}
     small_names = [name for name in SMALL_CHARTS if name in charts]
@@ -119,10 +119,10 @@ def later_rows(view: View, first: Names) -> list[Row]:
     return rows
 
 
-def _available_charts(view: View) -> Row:
+def _available_charts(view: View) -> ChartRow:
     setup = view.recording.setup
     trained = not setup.inspected
-    charts: Row = {}
+    charts: ChartRow = {}
     if setup.layers:
         charts |= layers.bar_charts(view.has_long_names)
         charts["inputs"] = pre_activations.HISTOGRAMS

@@ -122,18 +122,18 @@ class View:
         return self.recording.frames[:end]
 
     @property
-    def numbers(self) -> np.ndarray:
+    def layer_numbers(self) -> np.ndarray:
         """The layers' numbers, counted from 1."""
         return np.arange(1, len(self.recording.setup.layers) + 1)
 
     @property
-    def names(self) -> np.ndarray:
+    def layer_names(self) -> np.ndarray:
         """The layers' names, as text."""
         return np.array([str(name) for name in self.recording.names])
 
     @property
     def has_long_names(self) -> bool:
-        return needs_slanted_labels(self.names)
+        return needs_slanted_labels(self.layer_names)
 
     def last_finite(self, measure: str) -> Frame:
         """Returns the latest frame so far that has this measure. A diverged frame has none."""

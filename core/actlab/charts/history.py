@@ -118,7 +118,7 @@ def _heat_map_tables(measure: str, view: View) -> Tables:
     zero_cells["key"] = np.full(is_zero.sum(), "0")
     return {
         **timeline_tables(view, cells["value"]),
-        "layers": {"name": view.names[_drawn_layers(view)]},
+        "layers": {"name": view.layer_names[_drawn_layers(view)]},
         "lines": {name: column[is_positive] for name, column in cells.items()},
         "zeros": zero_cells,
     }
@@ -156,7 +156,7 @@ def _points(
         "step": np.repeat(steps, len(layers)),
         "since": np.repeat(edges[:-1], len(layers)),
         "until": np.repeat(edges[1:], len(layers)),
-        "name": np.tile(view.names[layers], len(frames)),
+        "name": np.tile(view.layer_names[layers], len(frames)),
         "value": values,
         "y": y,
     }

@@ -81,7 +81,7 @@ def _label_table(view: View, values: np.ndarray, heights: np.ndarray, pattern: s
         texts = [_label_for_missing_bar(value) for value in values]
     else:
         texts = [number(value, pattern) for value in values]
-    return {"name": view.names, "height": heights, "text": texts}
+    return {"name": view.layer_names, "height": heights, "text": texts}
 
 
 def _label_for_missing_bar(value: float) -> str:
@@ -109,7 +109,7 @@ def _build_shares(long_names: bool, colour: str) -> Any:
 def _share_tables(measure: str, view: View) -> Tables:
     shares = view.last_finite(measure).layers[measure]
     return {
-        "bars": {"name": view.names, "share": shares},
+        "bars": {"name": view.layer_names, "share": shares},
         "labels": _label_table(view, shares, heights=np.nan_to_num(shares), pattern=".0%"),
     }
 
@@ -135,7 +135,7 @@ def _dead_unit_tables(view: View) -> Tables:
     tops = shares.cumsum(axis=0)
     return {
         "bars": {
-            "name": np.tile(view.names, len(STACKED_STATES)),
+            "name": np.tile(view.layer_names, len(STACKED_STATES)),
             "state": np.repeat(STACKED_STATES, len(layer_sizes)),
             "share": shares,
             "top": tops,
@@ -156,7 +156,7 @@ def _dead_units_remark(view: View) -> str:
 def _log_bar_table(view: View, sizes: np.ndarray, floor: float) -> dict[str, Any]:
     """Gives each layer a bar that rises from the floor of a log axis."""
     return {
-        "name": view.names,
+        "name": view.layer_names,
         "size": sizes,
         "power": axes.to_exponents(sizes, floor),
         "floor": np.full(len(sizes), floor),
@@ -192,7 +192,7 @@ def _gradient_tables(view: View) -> Tables:
     message = "Exactly 0: these layers cannot learn" if (gradients == 0).all() else ""
     return {
         "bars": {**_log_bar_table(view, gradients, floor), "norm": frame.layers["grad_norm"]},
-        "start": {"name": view.names, "power": axes.to_exponents(all_gradients[0], floor)},
+        "start": {"name": view.layer_names, "power": axes.to_exponents(all_gradients[0], floor)},
         "labels": _label_table(view, gradients, heights=label_heights, pattern=".1g"),
         "range": {"power": [floor, ceiling + room_for_labels]},
         **marks.message_table(message),

@@ -23,7 +23,7 @@ COLOURINGS = {"verdict": "Verdict"} | {measure: METRICS[measure].label for measu
 TRANSPARENT = colours.VERDICT_COLOURS["refused"]
 DIVERGED_COLOUR = colours.STATE_COLOURS["missing"]
 # The key to the colours that are not on a measure's colour bar.
-SPECIAL = {"Diverged (×)": DIVERGED_COLOUR, "Exactly 0": colours.ZERO}
+OFF_SCALE_COLOURS = {"Diverged (×)": DIVERGED_COLOUR, "Exactly 0": colours.ZERO}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from actlab.charts import colours
 from actlab.charts.chart import Chart, Columns, Tables, View
 from actlab.charts.marks import from_table
-from actlab.recording import BINS, CURVE_X, REACH, Curve
+from actlab.recording import CURVE_X, HISTOGRAM_BINS, PRE_ACTIVATION_LIMIT, Curve
 
 MAX_HISTOGRAMS = 48  # layers; a deeper network shows evenly spaced ones
 MAX_NAMES = 9  # layers that have their name beside them
@@ -25,7 +25,11 @@ BIN_CENTRES = CURVE_X[1::2]
 
 
 def _build_histograms() -> Any:
-    x = alt.X("x:Q", title="pre-activation", scale=alt.Scale(domain=[-REACH, REACH], nice=False))
+    x = alt.X(
+        "x:Q",
+        title="pre-activation",
+        scale=alt.Scale(domain=[-PRE_ACTIVATION_LIMIT, PRE_ACTIVATION_LIMIT], nice=False),
+    )
     x = x.axis(grid=False, tickCount=7)
     y = alt.Y("y:Q", axis=None, scale=alt.Scale(domain=[0, 1], reverse=True))
     shading = from_table("flat").mark_rect(color=colours.STATE_COLOURS["stuck"], opacity=0.16)
@@ -51,8 +55,8 @@ def _histogram_tables(view: View) -> Tables:
     strip_bottoms = CURVE_STRIP + strip_height * np.arange(1, len(drawn) + 1)
     strip_middles = strip_bottoms - strip_height / 2
 
-    all_counts = view.picture("pre_histogram")  # (layers, BINS)
-    counts = np.zeros((len(drawn), BINS)) if all_counts is None else all_counts[drawn]
+    all_counts = view.picture("pre_histogram")  # (layers, HISTOGRAM_BINS)
+    counts = np.zeros((len(drawn), HISTOGRAM_BINS)) if all_counts is None else all_counts[drawn]
     bin_heights = np.nan_to_num(counts / counts.max(axis=1, keepdims=True))
 
     curves = list({layer.activation: layer.curve for layer in layers}.values())
@@ -66,14 +70,14 @@ def _histogram_tables(view: View) -> Tables:
     return {
         "flat": _shading_table(shaded_strips),
         "ridges": {
-            "row": np.repeat(drawn, BINS),
+            "row": np.repeat(drawn, HISTOGRAM_BINS),
             "x": np.tile(BIN_CENTRES, len(drawn)),
             "y": strip_bottoms[:, None] - TALLEST_BIN * strip_height * bin_heights,
-            "base": np.repeat(strip_bottoms, BINS),
+            "base": np.repeat(strip_bottoms, HISTOGRAM_BINS),
         },
         "curves": _curve_table(curves),
         "names": {
-            "name": ["curve", *view.names[drawn][::name_stride]],
+            "name": ["curve", *view.layer_names[drawn][::name_stride]],
             "y": [CURVE_STRIP / 2, *strip_middles[::name_stride]],
         },
     }
@@ -92,7 +96,10 @@ def _shading_table(strips: list[tuple[Curve, float, float]]) -> Columns:
 def _curve_table(curves: list[Curve]) -> Columns:
     """Scales each curve to fill the top strip."""
     heights = np.array(
-        [(np.array(curve.values) - curve.span[0]) / np.ptp(curve.span) for curve in curves]
+        [
+            (np.array(curve.values) - curve.output_range[0]) / np.ptp(curve.output_range)
+            for curve in curves
+        ]
     )
     return {
         "row": np.repeat(np.arange(len(curves)), len(CURVE_X)),

@@ -36,7 +36,7 @@ STATE_MEANINGS = {
 def describe(view: View) -> str:
     """Names the chosen unit and its state, in one line."""
     state = SHOWN_STATES[_all_states(view)[_chosen_position(view)]]
-    return f"Layer {view.names[view.layer]}, unit {view.unit}: {state}"
+    return f"Layer {view.layer_names[view.layer]}, unit {view.unit}: {state}"
 
 
 def _chosen_position(view: View) -> int:
@@ -144,7 +144,7 @@ def _cell_table(view: View, states: np.ndarray, *, visible: bool) -> Columns:
         states = np.zeros_like(units)
     return {
         "layer": layers,
-        "name": view.names[layers],
+        "name": view.layer_names[layers],
         "unit": units,
         "left": left_edges,
         "right": right_edges,
@@ -158,7 +158,7 @@ def _outline_table(view: View) -> Columns:
         return {"name": np.array([], dtype=str), "left": [], "right": []}
     layer_size = view.recording.sizes[view.layer]
     return {
-        "name": [view.names[view.layer]],
+        "name": [view.layer_names[view.layer]],
         "left": [view.unit / layer_size],
         "right": [(view.unit + 1) / layer_size],
     }

@@ -18,8 +18,8 @@ import typer
 from actlab import resources
 from actlab.cli import flags
 from actlab.errors import InputError, printable
-from actlab.settings.grid import parse_values, usual
-from actlab.settings.stress import ACTIVATIONS, SEEDS
+from actlab.settings.grid import parse_values, usual_values
+from actlab.settings.stress import DEFAULT_ACTIVATIONS, SEEDS
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -144,7 +144,9 @@ def train(
     from actlab.studies import train as training
 
     # A path that cannot be written is refused now, and not after the training.
-    paths = [exports.check(path, exports.FORMATS, [experiment.dataset]) for path in export or ()]
+    paths = [
+        exports.check_path(path, exports.FORMATS, [experiment.dataset]) for path in export or ()
+    ]
     terminal.show_data(experiment)
     with terminal.progress("Training", experiment.steps) as advance:
         run = training.train(experiment, folder=home.new_folder(), progress=advance)
@@ -171,7 +173,7 @@ def sweep(
     experiment = flags.experiment_from(file, fixed)
     if not axes:
         axes = {
-            name: parse_values(name, usual(name))
+            name: parse_values(name, usual_values(name))
             for name in DEFAULT_SWEEP_AXES
             if name not in fixed
         }
@@ -182,7 +184,7 @@ def sweep(
 
     formats = {".csv": exports.table_csv}
     datasets = axes.get("dataset", [experiment.dataset])
-    paths = [exports.check(export, formats, datasets)] if export else []
+    paths = [exports.check_path(export, formats, datasets)] if export else []
     with terminal.progress("Sweeping", None) as advance:
         table = sweeps.sweep(experiment, scheduler=scheduler, progress=advance, **axes)
     written = _export_study(
@@ -204,7 +206,9 @@ def stress(
 ) -> None:
     """See where each activation breaks: deep, with large steps or weights, with a negative bias,
     or on unscaled data. Choose them with --activation relu,tanh; formulas work too."""
-    activations = parse_values("activation", settings.pop("activation", ",".join(ACTIVATIONS)))
+    activations = parse_values(
+        "activation", settings.pop("activation", ",".join(DEFAULT_ACTIVATIONS))
+    )
     experiment = flags.experiment_from(file, settings)
 
     from actlab import terminal
@@ -212,7 +216,7 @@ def stress(
     from actlab.report.stress import FORMATS
     from actlab.studies import sweep as sweeps
 
-    paths = [exports.check(path, FORMATS, [experiment.dataset]) for path in export or ()]
+    paths = [exports.check_path(path, FORMATS, [experiment.dataset]) for path in export or ()]
     terminal.show_data(experiment)
     with terminal.progress("Training", None) as advance:
         result = sweeps.stress(

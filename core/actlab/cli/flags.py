@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
-from actlab.settings.experiment import SETTINGS, Experiment, choices, parse_setting
+from actlab.settings.experiment import SETTINGS, Experiment, choices
 from actlab.settings.grid import parse_values
+from actlab.settings.parsing import parse_setting
 
 # A comma in these settings is part of one value, so a sweep cannot vary them.
 NEVER_SWEPT = ("target", "columns")

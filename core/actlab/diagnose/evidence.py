@@ -72,7 +72,7 @@ class Evidence:
     def observed(self) -> dict[str, Observation]:
         """What has been seen directly so far, by name."""
         ended = self.recording.status != "running"
-        return {o.what: o for o in self.setup.observations if ended or o.step <= self.step}
+        return {o.kind: o for o in self.setup.observations if ended or o.step <= self.step}
 
     @cached_property
     def score(self) -> np.ndarray:

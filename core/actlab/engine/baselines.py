@@ -5,9 +5,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from actlab.data import Split
-from actlab.engine.spec import EVAL_ROWS
+from actlab.engine.spec import FIXED_EXAMPLES
 from actlab.measure import task
-from actlab.measure.baselines import LossSpec, constant_guess, reduced, simple_fits
+from actlab.measure.baselines import LossSpec, constant_guess, reduce_features, simple_fits
 
 # More inputs than this are projected down, since a fit's cost grows with their square.
 MAX_FITTED_INPUTS = 1024
@@ -25,8 +25,8 @@ def baselines_of(split: Split, loss: str) -> dict[str, float]:
 
 
 def _compute(split: Split, loss: LossSpec) -> dict[str, float]:
-    x = torch.from_numpy(split.x_train[:EVAL_ROWS])
-    y = torch.from_numpy(split.y_train[:EVAL_ROWS])
+    x = torch.from_numpy(split.x_train[:FIXED_EXAMPLES])
+    y = torch.from_numpy(split.y_train[:FIXED_EXAMPLES])
     x_val = torch.from_numpy(split.x_val)
     y_val = torch.from_numpy(split.y_val)
 
@@ -34,6 +34,6 @@ def _compute(split: Split, loss: LossSpec) -> dict[str, float]:
     figures |= constant_guess(loss, y)
     figures["val_constant_score"] = constant_guess(loss, y_val)["constant_score"]
 
-    fitted_x = reduced(x, MAX_FITTED_INPUTS)
-    fitted_x_val = reduced(x_val[:EVAL_ROWS], MAX_FITTED_INPUTS)
-    return figures | simple_fits(loss, fitted_x, y, (fitted_x_val, y_val[:EVAL_ROWS]))
+    fitted_x = reduce_features(x, MAX_FITTED_INPUTS)
+    fitted_x_val = reduce_features(x_val[:FIXED_EXAMPLES], MAX_FITTED_INPUTS)
+    return figures | simple_fits(loss, fitted_x, y, (fitted_x_val, y_val[:FIXED_EXAMPLES]))

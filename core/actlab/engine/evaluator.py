@@ -13,7 +13,7 @@ from actlab.engine.baselines import baselines_of
 from actlab.engine.group import FrameDetail, GroupMeasurement, GroupValues, SnapshotGroup
 from actlab.engine.pictures import make_pictures
 from actlab.engine.population import Snapshot
-from actlab.engine.spec import EVAL_ROWS, PopulationSpec, round_down_to_power_of_two
+from actlab.engine.spec import FIXED_EXAMPLES, PopulationSpec, round_down_to_power_of_two
 from actlab.measure import task
 from actlab.measure.device import read_nested
 from actlab.measure.frame import Measurements, make_frames
@@ -210,7 +210,7 @@ def _is_always_flat(stats: LayerStats) -> np.ndarray:
 
 
 def _needs_recount(batch: list[Snapshot], measurements: dict[Snapshot, Measurements]) -> bool:
-    if len(batch[0].split.x_train) <= EVAL_ROWS:
+    if len(batch[0].split.x_train) <= FIXED_EXAMPLES:
         return False
     all_stats = [stats for snapshot in batch for stats in measurements[snapshot].layers]
     return any(_is_always_flat(stats).any() for stats in all_stats)
@@ -220,7 +220,9 @@ def _add_remaining_counts(
     layer_stats: list[LayerStats], counts_below: np.ndarray, all_examples: int
 ) -> None:
     """Give each member's always-flat units in one layer their share of all the training data."""
-    remaining_counts = count_regions(layer_stats[0].curve, counts_below, all_examples - EVAL_ROWS)
+    remaining_counts = count_regions(
+        layer_stats[0].curve, counts_below, all_examples - FIXED_EXAMPLES
+    )
     for stats, counts in zip(layer_stats, remaining_counts, strict=True):
         units = _is_always_flat(stats)
         shares = (stats.counts + counts)[:, units] / all_examples

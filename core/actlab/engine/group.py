@@ -20,7 +20,7 @@ from actlab.engine.kernels import BoundCall, run_calls
 from actlab.engine.network import HiddenBuffers, Network
 from actlab.engine.passes import EvaluationPasses
 from actlab.engine.population import Snapshot
-from actlab.engine.spec import EVAL_ROWS, SAMPLE_EXAMPLES, PopulationSpec
+from actlab.engine.spec import FIXED_EXAMPLES, SAMPLE_EXAMPLES, PopulationSpec
 from actlab.measure.reduce import Reduction, count_below, gram_of, reduce_layers
 from actlab.recording import Curve
 
@@ -129,7 +129,7 @@ class SnapshotGroup:
 
         scalars = torch.stack([snapshot.scalars for snapshot in self._snapshots], dim=1)
         lr, applied_lr, training_peak = scalars
-        val_predictions = self._predict_validation(stop=None if detail.last else EVAL_ROWS)
+        val_predictions = self._predict_validation(stop=None if detail.last else FIXED_EXAMPLES)
         grid_prediction, grid_responses = self._draw_grid(detail)
         values = GroupValues(
             reductions=[reduction.tensors for reduction in reductions],
@@ -150,7 +150,7 @@ class SnapshotGroup:
         """Return each layer's `count_below` on the training examples after the fixed ones."""
         self._passes.update_batch_statistics()
         counts_by_layer: list[list[Tensor]] = [[] for _ in self._spec.widths]
-        for network, examples in self._passes.chunks("train", start=EVAL_ROWS):
+        for network, examples in self._passes.chunks("train", start=FIXED_EXAMPLES):
             for layer, (hidden, curve) in enumerate(self._forward_by_layer(network)):
                 counts_by_layer[layer].append(_count_below(hidden, curve, examples))
         return [torch.stack(counts).sum(0, dtype=torch.int64) for counts in counts_by_layer]

@@ -15,7 +15,7 @@ from actlab.engine.forward import bind_forward
 from actlab.engine.kernels import BoundCall, run_calls
 from actlab.engine.network import Network
 from actlab.engine.pictures import grid_of
-from actlab.engine.spec import EVAL_ROWS, PopulationSpec
+from actlab.engine.spec import FIXED_EXAMPLES, PopulationSpec
 
 InputSet = Literal["train", "val", "grid"]
 
@@ -67,13 +67,13 @@ class EvaluationPasses:
     def chunks(
         self, inputs: InputSet, *, start: int = 0, stop: int | None = None
     ) -> Iterator[tuple[Network, int]]:
-        """Load these inputs into a network, up to EVAL_ROWS at a time, and yield it each time.
+        """Load these inputs into a network, up to FIXED_EXAMPLES at a time, and yield it each time.
 
         The number that comes with it says how many of its examples are real, since the last chunk
         may not fill it. Batch norm uses the statistics of the last pass over the fixed examples.
         """
         wanted = range(len(_inputs_of(self._splits[0], inputs)))[start:stop]
-        chunk_size = min(len(wanted), EVAL_ROWS)
+        chunk_size = min(len(wanted), FIXED_EXAMPLES)
         network = self._chunk_network(inputs, chunk_size)
         for chunk_start in wanted[::chunk_size]:
             self._fill_inputs(network, inputs, slice(chunk_start, chunk_start + chunk_size))

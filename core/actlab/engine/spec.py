@@ -14,7 +14,7 @@ from actlab.machine import memory_left
 from actlab.settings.experiment import Experiment
 
 # A frame is measured on the first so many training examples, which are called the fixed examples.
-EVAL_ROWS = 2048
+FIXED_EXAMPLES = 2048
 # Before the last frame, means, deviations and gradients are measured on only the first so many.
 SAMPLE_EXAMPLES = 128
 # Points along each side of the picture of a 2-D input.
@@ -57,7 +57,7 @@ class PopulationSpec:
     clips_gradients: bool
     optimizer: str
     batch_size: int
-    fixed_examples: int  # EVAL_ROWS, or all the training examples if those are fewer
+    fixed_examples: int  # FIXED_EXAMPLES, or all the training examples if those are fewer
     steps: int
     device: str
 
@@ -99,7 +99,7 @@ class PopulationSpec:
             clips_gradients=experiment.clip > 0,
             optimizer=experiment.optimizer,
             batch_size=min(experiment.batch_size, examples),
-            fixed_examples=min(EVAL_ROWS, examples),
+            fixed_examples=min(FIXED_EXAMPLES, examples),
             steps=experiment.steps,
             device=experiment.device,
         )

@@ -38,9 +38,8 @@ REVIVED_STATES = ("dead", "stuck", "dormant")
 class Training(Loop[Experiment]):
     """Trains experiments of one `PopulationSpec` together, and appends to each member's recording.
 
-    `frames` is about how many frames each member gets. With `bare`, no pictures, ranks or weights
-    are kept, which suits a run that is only wanted for its verdict. Without `replay`, only key
-    frames have pictures.
+    `frames` is about how many frames each member gets. With `verdict_only`, no pictures, ranks or
+    weights are kept. Without `replay`, only key frames have pictures.
 
     If `synchronous`, a frame is in its recording when `advance` returns. Otherwise frames may lag
     behind until the training ends. They are then measured in batches, on a second thread if the
@@ -52,14 +51,14 @@ class Training(Loop[Experiment]):
         experiments: Sequence[Experiment],
         *,
         frames: int | None = None,
-        bare: bool = False,
+        verdict_only: bool = False,
         replay: bool = True,
         synchronous: bool = True,
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self.spec = PopulationSpec.of(experiments[0])
         self.spec.check_resources(len(experiments))
-        self._verdict_only = bare
+        self._verdict_only = verdict_only
         self._replay = replay
 
         frame_count = max(2, frames or default_frames(self.spec.steps))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from actlab.fixes import thresholds
 from actlab.fixes.proposals import STANDARDISE, USUAL_RATE, Changes, scaled_rates, steady_rate
-from actlab.probe.optimizers import highest
+from actlab.probe.optimizers import highest_setting
 from actlab.settings.activations import ACTIVATIONS, recommended_init
 from actlab.settings.experiment import Experiment
 from actlab.tasks.edits import data as data_edits
@@ -40,7 +40,7 @@ class TaskFaults:
         self.survey = survey(task.source)
         self.has_untrained_parameters = bool(weight_edits.left_out(self.survey))
         optimizer = task.optimizer or type(self.survey.optimizer).__name__.lower()
-        if optimizer == "sgd" and highest(self.survey.optimizer, "momentum"):
+        if optimizer == "sgd" and highest_setting(self.survey.optimizer, "momentum"):
             optimizer = "momentum"
         self.usual_rate = (USUAL_RATE | OTHER_USUAL_RATES).get(optimizer, USUAL_RATE["adam"])
         if self.survey.pretrained and not self.has_untrained_parameters:
@@ -118,7 +118,7 @@ def _lookalike(task: Task, surveyed: Survey, optimizer: str) -> Experiment:
     settings: dict[str, Any] = {
         "optimizer": optimizer if optimizer in USUAL_RATE else "adam",
         "lr": task.rate,
-        "weight_decay": highest(surveyed.optimizer, "weight_decay"),
+        "weight_decay": highest_setting(surveyed.optimizer, "weight_decay"),
         "activation": activations.most_common(1)[0][0] if activations else "relu",
         "dropout": min(max(dropout_rates, default=0.0), HIGHEST_DROPOUT),
         "normalize": is_standardised(surveyed),

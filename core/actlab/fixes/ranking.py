@@ -10,7 +10,7 @@ import numpy as np
 from actlab.fixes import recipes
 from actlab.fixes.trials import SEEDS, Trial
 from actlab.settings.experiment import SETTINGS, Experiment
-from actlab.store.format import TIE, Fix
+from actlab.store.format import SCORE_TIE_MARGIN, Fix
 
 DEFAULTS = Experiment().settings()
 DESIGN_SETTINGS = {name for name, setting in SETTINGS.items() if setting.design}
@@ -23,7 +23,7 @@ RESOLUTION = math.pi * 1e-6
 
 @dataclass(frozen=True)
 class ScoreScale:
-    """Makes scores comparable with `TIE`, which is meant for an accuracy or an R².
+    """Makes scores comparable with `SCORE_TIE_MARGIN`, which is meant for an accuracy or an R².
 
     Any other score gets its `unit` from the trials: what the best of them gained over the best
     untrained model. For an accuracy or an R², that would come to about 1. The worst trial has no
@@ -81,7 +81,7 @@ def by_rank(trials: Sequence[Trial], scale: ScoreScale, seeds: int = SEEDS) -> l
     best_merit = max(map(scale.merit, working), default=math.inf)
     tied, others_working, failed = [], [], []
     for trial in by_merit(trials, scale):
-        margin = 2 * TIE if trial.faults_undone else TIE
+        margin = 2 * SCORE_TIE_MARGIN if trial.faults_undone else SCORE_TIE_MARGIN
         if trial not in working:
             failed.append(trial)
         elif scale.merit(trial) >= best_merit - margin:
@@ -102,7 +102,7 @@ def ranked(trials: Sequence[Trial], scale: ScoreScale) -> list[Fix]:
 def _working(trials: Sequence[Trial], scale: ScoreScale, seeds: int) -> list[Trial]:
     """Those that are sound on so many seeds, and no worse than the control."""
     controls = [trial for trial in trials if not trial.changes]
-    needed = max(map(scale.merit, controls), default=-math.inf) - TIE
+    needed = max(map(scale.merit, controls), default=-math.inf) - SCORE_TIE_MARGIN
     return [
         trial
         for trial in trials
@@ -133,5 +133,5 @@ def _fix(trial: Trial, scale: ScoreScale, *, works: bool) -> Fix:
         code="" if trial.refused else trial.code,
         note=trial.note,
         undoes_fault=bool(trial.faults_undone),
-        tie=TIE * scale.unit,
+        tie=SCORE_TIE_MARGIN * scale.unit,
     )

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actlab.guide.results import EvidencePlot, Result, check, median, plot_points
+from actlab.guide.results import ClaimResult, EvidencePlot, check, median, plot_points
 from actlab.guide.trials import (
     ROUNDING,
     SEEDS,
@@ -28,7 +28,7 @@ CALIBRATED = 0.1  # the mean gap between a predicted chance and what happened, a
 NEWTON_STEPS = 8
 
 
-def one_linear_map() -> Result:
+def one_linear_map() -> ClaimResult:
     """Train linear and ReLU networks on two rings, and multiply the deepest ones' layers out."""
     base = SMALL.replace(dataset="circles", width=16)
     variants = {}
@@ -44,7 +44,7 @@ def one_linear_map() -> Result:
     relu_gap = max(map(gap_to_one_layer, runs["ReLU", deep]))
     deep_linear_score = median(scores["Linear", deep])
     shallow_relu_score = median(scores["ReLU", shallow])
-    return Result(
+    return ClaimResult(
         checks=[
             check(
                 f"{DEPTHS[-1]} linear layers multiply out to a single one",
@@ -82,7 +82,7 @@ def gap_to_one_layer(run: Run) -> float:
     return float((model(x) - nn.functional.linear(x, weight, bias)).abs().max())
 
 
-def step_gradient() -> Result:
+def step_gradient() -> ClaimResult:
     """Train a step network and a sigmoid one, and count the weights that changed in each layer."""
     variants = each_activation(SMALL, ["step", "sigmoid"])
     untrained = {label: variant.replace(steps=0) for label, variant in variants.items()}
@@ -100,7 +100,7 @@ def step_gradient() -> Result:
             run.recording.by_layer("grad_norm").max() for run in runs[label]
         )
     hidden_moved = max(moved["Step", name].max() for name in hidden_names)
-    return Result(
+    return ClaimResult(
         checks=[
             check(
                 "No gradient reaches a hidden layer",
@@ -131,7 +131,7 @@ def _shares_moved(start: Run, end: Run) -> list[float]:
     return [float((before.weight != after.weight).float().mean()) for before, after in pairs]
 
 
-def probability() -> Result:
+def probability() -> ClaimResult:
     """Read one trained unit through a sigmoid and a step, and compare both with what happened."""
     splits = [_validation_logits(seed) for seed in range(SPLITS)]
     logits = torch.cat([split_logits for split_logits, _ in splits])
@@ -153,7 +153,7 @@ def probability() -> Result:
     sigmoid_error = np.abs(group_means["Sigmoid"] - group_means["What happened"]).mean()
     step_error = np.abs(group_means["Step"] - group_means["What happened"]).mean()
     share_wrong = float((chances["Step"] != outcomes).double().mean())
-    return Result(
+    return ClaimResult(
         checks=[
             check(
                 "Sigmoid's answer is within 10 points of how often it comes true",

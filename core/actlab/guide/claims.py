@@ -7,7 +7,7 @@ holds is written nowhere.
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
-from actlab.guide.results import Result
+from actlab.guide.results import ClaimResult
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Claim:
     because: str
     experiment: str  # module:function
 
-    def run(self) -> Result:
+    def run(self) -> ClaimResult:
         """Run the experiment. This imports torch, so it belongs in the worker."""
         return resolve_name(self.experiment)()
 

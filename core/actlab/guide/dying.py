@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actlab.guide.results import Check, EvidencePlot, Result, check, median, plot_points
+from actlab.guide.results import Check, ClaimResult, EvidencePlot, check, median, plot_points
 from actlab.guide.trials import (
     SEEDS,
     SMALL,
@@ -57,22 +57,22 @@ def clearly_more(values: np.ndarray, others: np.ndarray) -> bool:
     return bool((values > others).all()) and median(values) > median(others) + MARGIN
 
 
-def bad_start() -> Result:
+def bad_start() -> ClaimResult:
     setup = describe_setup(HEALTHY, "Without the fault: He weights and no bias.")
     return _count_deaths(BAD_STARTS, setup)
 
 
-def unscaled() -> Result:
+def unscaled() -> ClaimResult:
     setup = describe_setup(WINE, "Without the fault: standardised inputs.")
     return _count_deaths(RAW_INPUTS, setup)
 
 
-def large_steps() -> Result:
+def large_steps() -> ClaimResult:
     setup = describe_setup(HEALTHY, f"Adam; without the fault, at {HEALTHY.lr}.")
     return _count_deaths(LARGE_STEPS, setup)
 
 
-def _count_deaths(faults: Mapping[str, FaultAndControl], setup: str) -> Result:
+def _count_deaths(faults: Mapping[str, FaultAndControl], setup: str) -> ClaimResult:
     """Compare the share of dead units with each fault and without it."""
     # An experiment is its own key, so a control that several faults share is trained once.
     runs = train_on_seeds({variant: variant for pair in faults.values() for variant in pair})
@@ -88,7 +88,7 @@ def _count_deaths(faults: Mapping[str, FaultAndControl], setup: str) -> Result:
         )
         more_die = clearly_more(with_fault, without_fault)
         checks.append(check(f"{name}: more units die", more_die, measured))
-    return Result(
+    return ClaimResult(
         checks=checks,
         setup=f"{setup} {CLEARLY}",
         plot=EvidencePlot(question="How many units end up dead?", points=plot_points(dead)),
@@ -96,7 +96,7 @@ def _count_deaths(faults: Mapping[str, FaultAndControl], setup: str) -> Result:
     )
 
 
-def rescue() -> Result:
+def rescue() -> ClaimResult:
     """Keep each fault, and see whether another rectifier scores better than ReLU does."""
     faults = BAD_STARTS | RAW_INPUTS | LARGE_STEPS
     variants = {}
@@ -112,7 +112,7 @@ def rescue() -> Result:
     rescued = {}
     for label in map(activations.label, RECTIFIERS[1:]):
         rescued[f"{label}, {first_fault.lower()}"] = variants[label, first_fault]
-    return Result(
+    return ClaimResult(
         checks=[_check_rescue(name, runs) for name in TO_RESCUE],
         aside=f"Keeping ReLU and removing the fault gives {worst_control:.0%} or more in every "
         "case.",

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from actlab.guide.results import EvidencePlot, Result, check, median, plot_points
+from actlab.guide.results import ClaimResult, EvidencePlot, check, median, plot_points
 from actlab.guide.trials import (
     SEEDS,
     SMALL,
@@ -30,7 +30,7 @@ DRAWN_EVERY = 5  # of those points, for the chart
 JUST_OFF_ZERO = 1e-9
 
 
-def unbounded() -> Result:
+def unbounded() -> ClaimResult:
     """Feed trained networks ever larger inputs, and follow their last hidden layer's output."""
     variants = each_activation(SMALL, ["relu", "tanh"])
     largest = {}
@@ -42,7 +42,7 @@ def unbounded() -> Result:
     relu_scaled = median(largest["ReLU", POWERS[-1]])
     tanh_usual = median(largest["Tanh", POWERS[0]])
     tanh_scaled = median(largest["Tanh", POWERS[-1]])
-    return Result(
+    return ClaimResult(
         checks=[
             check(
                 "ReLU's outputs grow in step with the inputs",
@@ -75,7 +75,7 @@ def _largest_output(run: Run, factor: float) -> float:
     return float(outputs.abs().max())
 
 
-def discards() -> Result:
+def discards() -> ClaimResult:
     """Try to work a ReLU layer's inputs out again from its outputs, at several widths."""
     base = SMALL.replace(dataset="wine", depth=1, steps=0)
     inputs = base.split().inputs
@@ -94,7 +94,7 @@ def discards() -> Result:
             f"again for {share:.0%} of the rows."
         )
         checks.append(check(f"So a {size} layer loses part of its input", share < 1, measured))
-    return Result(
+    return ClaimResult(
         checks=checks,
         setup=f"Data: wine. One layer, before any training. Medians of {SEEDS} seeds.",
         plot=EvidencePlot(
@@ -121,7 +121,7 @@ def share_recovered(run: Run) -> float:
     return float((errors < RECOVERED).double().mean())
 
 
-def kink() -> Result:
+def kink() -> ClaimResult:
     """Fit a sine wave with ReLU and with Swish, and look for jumps in the slope of each fit."""
     base = SMALL.replace(dataset="sine", depth=2, width=16, steps=600)
     variants = each_activation(base, ["relu", "swish"])
@@ -143,7 +143,7 @@ def kink() -> Result:
         )
     relu_score = median(final_scores(runs["ReLU"]))
     swish_score = median(final_scores(runs["Swish"]))
-    return Result(
+    return ClaimResult(
         checks=[
             check(
                 "Its slope jumps at zero",

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from actlab.guide.results import EvidencePlot, Result, check, median, plot_points
+from actlab.guide.results import ClaimResult, EvidencePlot, check, median, plot_points
 from actlab.guide.trials import SMALL, describe_setup, lab_settings, train_on_seeds
 from actlab.settings.experiment import Experiment
 
@@ -44,15 +44,15 @@ SAID_TO_SURVIVE = (
 )
 
 
-def vanishing() -> Result:
+def vanishing() -> ClaimResult:
     return _gradient_by_layer(SAID_TO_VANISH, should_vanish=True)
 
 
-def kept() -> Result:
+def kept() -> ClaimResult:
     return _gradient_by_layer(SAID_TO_SURVIVE, should_vanish=False)
 
 
-def _gradient_by_layer(cases: Sequence[GradientCase], *, should_vanish: bool) -> Result:
+def _gradient_by_layer(cases: Sequence[GradientCase], *, should_vanish: bool) -> ClaimResult:
     """Measure the gradient that reaches each layer, as a share of the last layer's."""
     variants = {
         case.label: DEEP.replace(activation=case.activation, init=case.init) for case in cases
@@ -71,7 +71,7 @@ def _gradient_by_layer(cases: Sequence[GradientCase], *, should_vanish: bool) ->
         holds = has_vanished == should_vanish
         checks.append(check(case.statement, holds, _ratio_in_words(at_first_layer)))
     trainable = {label: variant.replace(steps=SMALL.steps) for label, variant in variants.items()}
-    return Result(
+    return ClaimResult(
         checks=checks,
         setup=describe_setup(DEEP, f"Under {VANISHED:.0%} counts as vanished."),
         plot=EvidencePlot(

@@ -18,7 +18,9 @@ from actlab.settings.experiment import Experiment
 
 Key = TypeVar("Key")
 
-REACH = 8  # the curve is drawn from minus this to this, far enough to show ReLU6's ceiling
+PRE_ACTIVATION_LIMIT = (
+    8  # the curve is drawn from minus this to this, far enough to show ReLU6's ceiling
+)
 POINTS_PER_UNIT = 32  # of the x axis
 # The shape of the tensor that is timed. It fits the cache, and dwarfs the cost of a call.
 ROWS = 128
@@ -79,7 +81,12 @@ def nanoseconds(passes: Mapping[Key, Callable[[], object]]) -> dict[Key, float]:
 
 
 def _profile(name: str, curve: Curve, cost: float) -> Profile:
-    x = torch.linspace(-REACH, REACH, 2 * REACH * POINTS_PER_UNIT + 1, dtype=torch.float64)
+    x = torch.linspace(
+        -PRE_ACTIVATION_LIMIT,
+        PRE_ACTIVATION_LIMIT,
+        2 * PRE_ACTIVATION_LIMIT * POINTS_PER_UNIT + 1,
+        dtype=torch.float64,
+    )
     values, slopes = slope(activation_module(name), x)
     flat = _flat_stretches(curve)
     activation = ACTIVATIONS.get(name)  # a formula has no written advice, and is judged by shape

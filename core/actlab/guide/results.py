@@ -29,7 +29,7 @@ class EvidencePlot(BaseModel):
     along: str = ""  # the title of the x axis, for lines; without one it is drawn as bars
 
 
-class Result(BaseModel):
+class ClaimResult(BaseModel):
     """What a claim's experiment found."""
 
     checks: list[Check]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from actlab.guide.results import EvidencePlot, Result, check, median, plot_points
+from actlab.guide.results import ClaimResult, EvidencePlot, check, median, plot_points
 from actlab.guide.trials import (
     SMALL,
     describe_setup,
@@ -27,7 +27,7 @@ LEARNT = 0.3  # the training loss that ends the race; guessing gives 2.3
 SCALES = (1, 3, 10, 30)  # by which the starting weights are multiplied
 
 
-def one_sign() -> Result:
+def one_sign() -> ClaimResult:
     """Count the units whose weight gradients share a sign, for one example and for a batch."""
     base = SMALL.replace(steps=50)
     variants = each_activation(base, SQUASHERS)
@@ -37,7 +37,7 @@ def one_sign() -> Result:
         agreeing[label, single] = [share_of_one_sign(run, 1) for run in runs]
         agreeing[label, batch] = [share_of_one_sign(run, base.batch_size) for run in runs]
     share = {key: median(by_seed) for key, by_seed in agreeing.items()}
-    return Result(
+    return ClaimResult(
         checks=[
             check(
                 "After sigmoid, every unit's weight gradients share a sign",
@@ -74,7 +74,7 @@ def share_of_one_sign(run: Run, batch_size: int) -> float:
     return float(torch.cat(has_one_sign).float().mean())
 
 
-def tanh_faster() -> Result:
+def tanh_faster() -> ClaimResult:
     """Race the two to a low training loss, each at its best learning rate for each optimizer."""
     base = SMALL.replace(depth=2, steps=100)
     variants = {}
@@ -103,7 +103,7 @@ def tanh_faster() -> Result:
         checks.append(check(f"Tanh gets there first with {name}", tanh < sigmoid, measured))
 
     shown = {label: fastest(label, "sgd") for label in LABELS}
-    return Result(
+    return ClaimResult(
         checks=checks,
         setup=describe_setup(base, f"Each gets the best of {len(RATES['sgd'])} learning rates."),
         plot=EvidencePlot(
@@ -137,7 +137,7 @@ def _losses_by_step(runs: Mapping[str, Sequence[Run]]) -> dict[tuple[str, int], 
     return losses
 
 
-def saturation() -> Result:
+def saturation() -> ClaimResult:
     """Scale up the weights of untrained networks, and count the outputs on a level tail."""
     base = SMALL.replace(steps=0)
     variants = {}
@@ -158,7 +158,7 @@ def saturation() -> Result:
         )
         checks.append(check(statement, with_large > 0.5, measured))
     trainable = {label: variants[label, large].replace(steps=SMALL.steps) for label in LABELS}
-    return Result(
+    return ClaimResult(
         checks=checks,
         setup=describe_setup(base, "Xavier weights."),
         plot=EvidencePlot(

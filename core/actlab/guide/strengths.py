@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from actlab.guide import profiles
-from actlab.guide.results import EvidencePlot, Result, check, median, plot_points
+from actlab.guide.results import ClaimResult, EvidencePlot, check, median, plot_points
 from actlab.guide.trials import (
     ROUNDING,
     SEEDS,
@@ -29,10 +29,10 @@ from actlab.settings import activations
 RIVALS = ("relu", "sigmoid", "tanh")
 DATASETS = ("digits", "breast_cancer", "spirals")
 RATES = (0.003, 0.02, 0.1)  # each activation gets the best of these
-TIE = 0.01  # accuracies that differ by no more count as equal
+SCORE_TIE_MARGIN = 0.01  # accuracies that differ by no more count as equal
 
 
-def sparse() -> Result:
+def sparse() -> ClaimResult:
     """Count the outputs that are exactly zero, before and after training."""
     variants = each_activation(SMALL, RIVALS)
     frames = {"at the start": 0, "after training": -1}
@@ -50,7 +50,7 @@ def sparse() -> Result:
     checks.append(
         check("None of sigmoid's or tanh's are", others == 0, f"At most {others:.1%} are.")
     )
-    return Result(
+    return ClaimResult(
         checks=checks,
         setup=describe_setup(SMALL),
         plot=EvidencePlot(question="How many outputs are exactly zero?", points=plot_points(zeros)),
@@ -58,7 +58,7 @@ def sparse() -> Result:
     )
 
 
-def cheap() -> Result:
+def cheap() -> ClaimResult:
     """Time each activation on this computer, beside the matrix products of the layer it is in."""
     names = (*RIVALS, "swish")
     passes = {activations.label(name): profiles.forward_and_backward(name) for name in names}
@@ -73,7 +73,7 @@ def cheap() -> Result:
             measured = f"{label} takes {cost / relu_cost:.1f} times as long."
             checks.append(check(f"It is quicker than {label}", relu_cost < cost, measured))
     bars = {(label, "the activation alone"): cost for label, cost in costs.items()}
-    return Result(
+    return ClaimResult(
         checks=checks,
         aside=f"A layer of {profiles.UNITS} units also spends {sums_cost:.1f} ns a value on its "
         f"weighted sums, so changing from sigmoid to ReLU saves {saved:.0%} of its time.",
@@ -94,7 +94,7 @@ def _weighted_sums() -> Callable[[], object]:
     return lambda: (x @ weight.T, x @ weight, x.T @ x)
 
 
-def generalises() -> Result:
+def generalises() -> ClaimResult:
     """Compare validation accuracy on three data sets, with each activation at its best rate."""
     base = SMALL.replace(steps=400)
     by_label = each_activation(base, RIVALS)
@@ -118,8 +118,8 @@ def generalises() -> Result:
         relu, sigmoid, tanh = (median(best_scores[label, title]) for label in by_label)
         statement = f"On {title} it is best, or within a point"
         measured = f"ReLU {relu:.1%}, sigmoid {sigmoid:.1%}, tanh {tanh:.1%}."
-        checks.append(check(statement, relu >= max(sigmoid, tanh) - TIE, measured))
-    return Result(
+        checks.append(check(statement, relu >= max(sigmoid, tanh) - SCORE_TIE_MARGIN, measured))
+    return ClaimResult(
         checks=checks,
         setup=f"{base.depth} layers of {base.width} units, {base.steps} steps. Each gets the "
         f"best of {len(RATES)} learning rates. Medians of {SEEDS} seeds.",
@@ -138,7 +138,7 @@ class PruningEffect(NamedTuple):
     changed_classes: int
 
 
-def pruning() -> Result:
+def pruning() -> ClaimResult:
     """Cut the dead units out of trained networks, and compare the outputs before and after."""
     base = SMALL.replace(lr=0.05)  # large enough to kill units, and small enough to learn
     runs = train_on_seeds({"ReLU": base}, weights=True)["ReLU"]
@@ -152,7 +152,7 @@ def pruning() -> Result:
         on_validation += "A new row can wake a unit that no training row did."
     dead = np.array([run.recording.by_layer("dead")[-1] for run in runs])  # (seeds, layers)
     bars = {("ReLU", f"layer {index + 1}"): by_seed for index, by_seed in enumerate(dead.T)}
-    return Result(
+    return ClaimResult(
         checks=[
             check(
                 "Nothing changes on the training rows",

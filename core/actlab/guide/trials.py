@@ -39,7 +39,7 @@ def train_on_seeds(
     experiments = []
     for variant in variants.values():
         experiments += [variant.replace(seed=seed) for seed in range(SEEDS)]
-    train = partial(train_together, frames=frames, bare=not weights)
+    train = partial(train_together, frames=frames, verdict_only=not weights)
     runs: dict[int, Run] = {}
     # These take less time than a helper process takes to start.
     for finished in train_many(enumerate(experiments), helpers=False, train=train):

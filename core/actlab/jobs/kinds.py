@@ -15,7 +15,8 @@ from actlab.guide.claims import CLAIMS
 from actlab.guide.profiles import profiles
 from actlab.jobs.controls import Controls
 from actlab.run import load
-from actlab.settings.experiment import Event, Experiment
+from actlab.settings.experiment import Experiment
+from actlab.settings.fields import Event
 from actlab.settings.grid import Grid
 from actlab.settings.schedule import COMPARED_FRAMES, FRAME_SECONDS, default_frames, task_frames
 from actlab.settings.stress import StressGrid
@@ -62,7 +63,7 @@ def load_task(controls: Controls, network: str, version: str) -> Updates:
 
     `version` is not read. It makes the job for an edited file differ from the earlier one.
     """
-    yield loading.written(network, task_file).settings()
+    yield loading.load_task(network, task_file).settings()
 
 
 def lab(controls: Controls, experiment: SettingsDict, folders: list[str], skip_to: int) -> Updates:
@@ -134,15 +135,15 @@ def compare(controls: Controls, folders: list[str], **grid: Any) -> Updates:
 
     Its results are the cells that are not possible, by their position in the grid.
     """
-    refused: sweep.Rows = {}
+    refused: sweep.Outcomes = {}
     with ExitStack() as open_sessions:
         sessions = []
-        for population in chunks(sweep.possible(_grid(**grid), refused)):
+        for population in chunks(sweep.possible_cells(_grid(**grid), refused)):
             session = Session(
                 list(population.values()),
                 [folders[position] for position in population],
                 frames=COMPARED_FRAMES,
-                bare=True,
+                verdict_only=True,
             )
             sessions.append(open_sessions.enter_context(session))
             yield None

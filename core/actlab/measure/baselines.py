@@ -87,7 +87,7 @@ def simple_fits(
     return metrics
 
 
-def reduced(x: Tensor, most: int) -> Tensor:
+def reduce_features(x: Tensor, most: int) -> Tensor:
     """Reduce a batch of inputs to (examples, at most `most` features), for `simple_fits`.
 
     Tokens are counted, images and sequences are pooled, and whatever is still too wide is projected

@@ -72,7 +72,7 @@ def unit_scale(largest: Tensor) -> Tensor:
     return exponent.neg_().exp2_()
 
 
-def largest_size(values: Tensor) -> Tensor:
+def largest_magnitude(values: Tensor) -> Tensor:
     """Return `values.abs().max()`, without making a copy."""
     least, most = torch.aminmax(values)
     return torch.maximum(most, -least)
@@ -84,7 +84,7 @@ def norm_of(values: Tensor) -> Tensor:
     if not len(flat) or (flat.is_cpu and len(flat) <= SMALL_TENSOR):
         flat = flat.cpu().double()
         return torch.dot(flat, flat).sqrt_()
-    scale = unit_scale(at_least_single(largest_size(flat)))
+    scale = unit_scale(at_least_single(largest_magnitude(flat)))
     flat = flat * scale[None]  # with an axis, the scale also raises half precision to float32
     return flat.square_().sum().sqrt_() / scale
 

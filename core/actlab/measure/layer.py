@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from actlab.recording import BINS, Curve
+from actlab.recording import HISTOGRAM_BINS, Curve
 
 # The regions of an activation's curve, as fields of `Segment` and as rows of `LayerStats.counts`.
 REGIONS = ("zero", "flat", "saturated", "off")
@@ -65,7 +65,7 @@ class LayerStats:
     totals: np.ndarray  # (4, units): sums of pre-activations, outputs, |outputs| and outputs²
     peak: float  # the largest output
     sample: np.ndarray  # (SAMPLE_ROWS, units) pre-activations, or NaN if they are not known
-    histogram: np.ndarray | None = None  # (BINS,): of the pre-activations
+    histogram: np.ndarray | None = None  # (HISTOGRAM_BINS,): of the pre-activations
     gradient: GradientStats = field(default_factory=GradientStats)
     rank: float = math.nan
     signal: float = math.nan  # set by `fix_signal`
@@ -83,7 +83,7 @@ class LayerStats:
             totals=np.zeros((4, units)),
             peak=math.nan,
             sample=np.zeros((1, units)),
-            histogram=np.zeros(BINS, np.float32),
+            histogram=np.zeros(HISTOGRAM_BINS, np.float32),
         )
 
     def fix_signal(self) -> None:

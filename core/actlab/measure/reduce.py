@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from actlab.measure.device import at_least_single, largest_size, unit_scale
+from actlab.measure.device import at_least_single, largest_magnitude, unit_scale
 from actlab.measure.layer import FLAT, OFF, REGIONS, SAMPLE_ROWS, ZERO, LayerStats
 from actlab.measure.sampling import sample_along, sample_stack_rows
-from actlab.recording import BINS, REACH, Curve, Segment
+from actlab.recording import HISTOGRAM_BINS, PRE_ACTIVATION_LIMIT, Curve, Segment
 
 HISTOGRAM_VALUES = 8192  # per layer; a share of them has a standard error of at most 0.6%
 HISTOGRAM_LEAST_ROWS = 32  # with fewer whole rows, a histogram takes single values from all rows
@@ -143,7 +143,7 @@ def count_regions(curve: Curve, below: np.ndarray, rows: int) -> np.ndarray:
 def gram_of(rows: Tensor) -> Tensor:
     """Return the smaller Gram matrix of (rows, units), up to a factor, for `rank_of`."""
     rows = rows.double() if rows.is_cpu else at_least_single(rows)
-    rows = rows * unit_scale(largest_size(rows))
+    rows = rows * unit_scale(largest_magnitude(rows))
     if len(rows) >= rows.shape[1]:
         return rows.T @ rows
     return rows @ rows.T
@@ -244,16 +244,22 @@ def _spaced_examples(stack: Tensor, count: int) -> Tensor:
 
 
 def _histograms(pre: Tensor, shuffled: bool) -> Tensor:
-    """Count a sample of each layer's values into (layers, BINS). The outer bins take the tails."""
+    """Count a sample of each layer's values into (layers, bins). The outer bins take the tails."""
     whole_rows = HISTOGRAM_VALUES // pre.shape[2]
     if shuffled and whole_rows >= HISTOGRAM_LEAST_ROWS:
         values = _spaced_examples(pre, whole_rows).flatten(1)
     else:
         values = sample_along(pre.flatten(1), 1, HISTOGRAM_VALUES)
     values = at_least_single(values)
-    places = (values + REACH).mul_(BINS / (2 * REACH)).clamp_(0, BINS - 1)
-    bins = places.nan_to_num_(BINS).long()  # NaN goes into one more bin, which is dropped
+    places = (
+        (values + PRE_ACTIVATION_LIMIT)
+        .mul_(HISTOGRAM_BINS / (2 * PRE_ACTIVATION_LIMIT))
+        .clamp_(0, HISTOGRAM_BINS - 1)
+    )
+    bins = places.nan_to_num_(HISTOGRAM_BINS).long()  # NaN goes into one more bin, which is dropped
     # A layer that runs several times adds its histograms up, so each must have its true weight.
     weight = 1.0 if shuffled else pre[0].numel() / values.shape[1]
     weights = values.new_full((), weight).expand_as(bins)
-    return values.new_zeros(len(pre), BINS + 1).scatter_add_(1, bins, weights)[:, :BINS]
+    return values.new_zeros(len(pre), HISTOGRAM_BINS + 1).scatter_add_(1, bins, weights)[
+        :, :HISTOGRAM_BINS
+    ]

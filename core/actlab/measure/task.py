@@ -18,7 +18,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional
 
-from actlab.measure.device import at_least_single, largest_size, on_host, unit_scale
+from actlab.measure.device import at_least_single, largest_magnitude, on_host, unit_scale
 from actlab.metrics import OVERALL
 
 COSINE_CHUNK = 1 << 18  # entries that are copied at once; a language model's outputs are huge
@@ -135,7 +135,7 @@ def mean_cosine(outputs: Tensor) -> float:
     """
     outputs = outputs.detach()
     examples = len(outputs)
-    scale = unit_scale(at_least_single(largest_size(outputs)))
+    scale = unit_scale(at_least_single(largest_magnitude(outputs)))
     direction_sum = self_cosines = scale.new_zeros(())
     for chunk in outputs.split(max(1, COSINE_CHUNK // outputs[0].numel())):
         chunk = chunk.double() if chunk.is_cpu else at_least_single(chunk)

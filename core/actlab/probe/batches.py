@@ -9,13 +9,13 @@ from torch import Tensor
 
 from actlab.capture.tensors import sample_rows
 from actlab.measure import task
-from actlab.measure.baselines import LossSpec, constant_guess, reduced, simple_fits
-from actlab.probe.losses import ENTRIES, LossRecord
+from actlab.measure.baselines import LossSpec, constant_guess, reduce_features, simple_fits
+from actlab.probe.losses import SAMPLED_ENTRIES, LossRecord
 from actlab.probe.replay import Batch
 
 MAX_FIT_FEATURES = 128  # a fit's cost grows with their square
 MIN_FIT_EXAMPLES = 32
-MAX_FIT_TARGETS = 8 * ENTRIES  # examples times outputs, since a fit makes classes one-hot
+MAX_FIT_TARGETS = 8 * SAMPLED_ENTRIES  # examples times outputs, since a fit makes classes one-hot
 MIN_ORDER_BATCHES = 4  # to judge whether the data is sorted by class
 
 
@@ -75,7 +75,7 @@ def _have_like_rows(first: Tensor | None, second: Tensor | None) -> bool:
 def _input_scale(inputs: list[Tensor]) -> dict[str, float]:
     if not inputs:
         return {}
-    entries_each = ENTRIES // len(inputs)
+    entries_each = SAMPLED_ENTRIES // len(inputs)
     samples = [sample_rows(x, entries_each).reshape(-1, x[0].numel()) for x in inputs]
     return task.input_scale(torch.cat(samples).cpu())  # (examples, features)
 
@@ -93,7 +93,7 @@ def _fit_baselines(spec: LossSpec, inputs: list[Tensor], targets: Tensor) -> dic
     # A linear map rebuilds its own input perfectly, which no autoencoder is meant to.
     if features > 1 and features == targets[0].numel():
         return {}
-    x = torch.cat([reduced(batch.cpu(), MAX_FIT_FEATURES) for batch in inputs])
+    x = torch.cat([reduce_features(batch.cpu(), MAX_FIT_FEATURES) for batch in inputs])
     x, y = _without_repeats(x, targets)
     if len(x) < MIN_FIT_EXAMPLES or len(x) * spec.outputs > MAX_FIT_TARGETS:
         return {}

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from actlab.capture import ModuleIndex
+from actlab.capture.operations import COMPARISON_NAMES
 from actlab.capture.pretrained import looks_trained
-from actlab.capture.provenance import COMPARISONS
-from actlab.capture.tensors import local, subsample
+from actlab.capture.tensors import local_part, strided_view
 from actlab.probe.losses import LossRecord
 from actlab.probe.optimizers import parameters_of
 from actlab.probe.passes import TrainingPass
@@ -68,7 +68,7 @@ class FaultTally:
         observations = []
         for fault, count in sorted(self._counts.items()):
             if count > self._checked_steps / 2 or self._streaks.get(fault, 0) >= FAULT_STREAK:
-                observations.append(Observation(what=fault, step=self._first_steps[fault]))
+                observations.append(Observation(kind=fault, step=self._first_steps[fault]))
         return observations
 
 
@@ -95,7 +95,7 @@ class LoopChecks:
         self._first_weights: Tensor | None = None  # a sample, taken at the first backward pass
 
     @property
-    def shared(self) -> bool:
+    def has_second_optimizer(self) -> bool:
         """Whether a second optimizer steps some of the model."""
         return not self._other_parameter_ids().isdisjoint(self._index.parameters)
 
@@ -114,7 +114,7 @@ class LoopChecks:
             earlier = self._other_optimizers[: MAX_OTHER_OPTIMIZERS - 1]
             self._other_optimizers = [*earlier, optimizer]
 
-    def on_unscored(self, rows: int) -> None:
+    def on_pass_without_grad(self, rows: int) -> None:
         """Note a forward pass without gradients, on this many examples."""
         self._this_step.passes_without_grad += 1
         if rows <= ACTING_ROWS:
@@ -188,7 +188,7 @@ class LoopChecks:
             optimized = {*map(id, self._trained_parameters()), *self._other_parameter_ids()}
             observations += self._weight_faults.observations(optimized, moved)
         elif self._this_step.backwards > 1 and self._weights_are_unchanged():
-            observations.append(Observation(what="no_step", step=0))
+            observations.append(Observation(kind="no_step", step=0))
         return tuple(observations)
 
     def _trained_parameters(self) -> list[Tensor]:
@@ -206,7 +206,7 @@ class LoopChecks:
     def _sample_weights(self) -> Tensor:
         """Copy a few weights of the last parameter. It is looked up anew, as it may be replaced."""
         last_parameter = self._trained_parameters()[-1]
-        return subsample(local(last_parameter), WEIGHT_SAMPLE_ENTRIES).to("cpu", copy=True)
+        return strided_view(local_part(last_parameter), WEIGHT_SAMPLE_ENTRIES).to("cpu", copy=True)
 
     def _weights_are_unchanged(self) -> bool:
         return self._first_weights is not None and self._first_weights.equal(self._sample_weights())
@@ -214,7 +214,7 @@ class LoopChecks:
     def _any_gradient(self) -> bool:
         """Whether any gradient is not zero. The output's end is the likeliest, so it goes first."""
         for parameter in reversed(self._trained_parameters()):
-            if parameter.grad is not None and local(parameter.grad).count_nonzero():
+            if parameter.grad is not None and local_part(parameter.grad).count_nonzero():
                 return True
         return False
 
@@ -242,7 +242,7 @@ class LoopChecks:
             return "reinforcement"
         # The loss compares the model's outputs with each other, and not with given targets. That
         # the model made the targets says so only for numbers: classes may be pseudo-labels.
-        signs = COMPARISONS
+        signs = COMPARISON_NAMES
         if loss.spec.name != "cross_entropy":
             signs = signs | {"model", "normalize"}
         return "contrastive" if loss.made_by & signs else "supervised"

@@ -91,7 +91,7 @@ class Firing:
         self._measured_rows: dict[Site, int] = {}  # in all windows so far
         self._recounts: dict[Site, Recount] = {}
 
-    def keep(self, args: tuple, kwargs: dict) -> None:
+    def keep_input(self, args: tuple, kwargs: dict) -> None:
         """Copy the arguments of a call of the model, and drop the oldest beyond the limits."""
         args, kwargs = map_nested((args, kwargs), Tensor, cloned)
         tensors = [tensor for tensor in tensors_in((args, kwargs)) if tensor.ndim]
@@ -111,7 +111,9 @@ class Firing:
         for args, kwargs in _joined(reversed(self.inputs)):
             yield partial(model, *args, **kwargs)
 
-    def count(self, window: Window, passes: Generator[dict[Site, LayerStats], None, None]) -> None:
+    def recount(
+        self, window: Window, passes: Generator[dict[Site, LayerStats], None, None]
+    ) -> None:
         """Try the silent units of a window's sparse layers on extra passes, for `judge` to use.
 
         Passes are drawn only until every such unit has fired, or has had ENOUGH_ROWS.

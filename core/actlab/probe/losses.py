@@ -38,7 +38,9 @@ LOSSES = {
 }
 # The arguments that change what a constant prediction would lose.
 BASELINE_OPTIONS = ("weight", "pos_weight", "label_smoothing", "delta", "beta")
-ENTRIES = 1 << 17  # sampled of inputs, outputs or targets: more do not change a scale or a baseline
+SAMPLED_ENTRIES = (
+    1 << 17
+)  # sampled of inputs, outputs or targets: more do not change a scale or a baseline
 MIN_R2_ROWS = 8  # R² divides by the targets' variance, which fewer rows hardly show
 
 _signature = cache(inspect.signature)
@@ -108,7 +110,7 @@ def read_loss(
     value = float(result.detach().sum())
     if reduction != "mean":
         value /= rows.terms or 1
-    target_sample = sample_rows(rows.targets, ENTRIES).to("cpu", copy=True)
+    target_sample = sample_rows(rows.targets, SAMPLED_ENTRIES).to("cpu", copy=True)
     outputs = rows.predictions.shape[1]
     classes = _class_count(function, outputs, target_sample)
     record = LossRecord(
@@ -176,8 +178,8 @@ def _sample_predictions(rows: ScoredRows) -> Tensor:
     Where predictions and targets have one shape, these are the rows of the targets' sample.
     """
     if rows.scored is None:
-        return sample_rows(rows.predictions, ENTRIES).cpu().float()
-    row_count = math.ceil(ENTRIES / rows.predictions.shape[1])
+        return sample_rows(rows.predictions, SAMPLED_ENTRIES).cpu().float()
+    row_count = math.ceil(SAMPLED_ENTRIES / rows.predictions.shape[1])
     return rows.predictions[sample_rows(rows.scored, row_count)].cpu().float()
 
 

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from actlab.capture import ModuleIndex, Tracer
 from actlab.capture.passes import Detail, ForwardPass
-from actlab.capture.tensors import local, tensors_in
+from actlab.capture.tensors import local_part, tensors_in
 from actlab.isolation.confinement import UnsafePassError, unconfined
-from actlab.measure.device import largest_size, read
+from actlab.measure.device import largest_magnitude, read
 from actlab.private_torch import traced
 from actlab.probe.probe import Probe
 from actlab.probe.replay import Batch
@@ -95,7 +95,7 @@ def trace(
     elif suspect is None and arguments is not None:
         with suppress(UnsafePassError):
             suspect = _in_model_or_loss(index, arguments, recent)
-    return Observation(what=suspect.kind, step=step, names=suspect.names) if suspect else None
+    return Observation(kind=suspect.kind, step=step, names=suspect.names) if suspect else None
 
 
 def _in_data(
@@ -164,6 +164,6 @@ def in_inputs(arguments: ModelArguments | None) -> bool:
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
     """Whether every number is finite. It reads from each device only once."""
-    floats = [local(t) for t in tensors if t.is_floating_point() and not t.is_sparse]
-    sizes = read([largest_size(tensor).float() for tensor in floats if tensor.numel()])
+    floats = [local_part(t) for t in tensors if t.is_floating_point() and not t.is_sparse]
+    sizes = read([largest_magnitude(tensor).float() for tensor in floats if tensor.numel()])
     return bool(np.isfinite(sizes).all())

@@ -22,7 +22,7 @@ def sentinel_of(optimizer: torch.optim.Optimizer | None) -> Tensor | None:
     return min(candidates[:SENTINEL_CANDIDATES], key=Tensor.numel, default=None)
 
 
-def highest(optimizer: torch.optim.Optimizer, name: str) -> float:
+def highest_setting(optimizer: torch.optim.Optimizer, name: str) -> float:
     """Return the highest value of a setting, such as "lr", in any group. An absent one is 0."""
     return max(float(group.get(name) or 0) for group in optimizer.param_groups)
 

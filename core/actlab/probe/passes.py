@@ -6,8 +6,8 @@ from torch import Tensor, nn
 
 from actlab import private_torch
 from actlab.capture import ModuleIndex
+from actlab.capture.origin import Origin
 from actlab.capture.passes import Call, Detail, ForwardPass, Guard
-from actlab.capture.provenance import Origin
 from actlab.capture.tensors import tensors_in
 from actlab.measure.baselines import LossSpec
 from actlab.probe import written_losses

@@ -26,7 +26,7 @@ SETTLING_STEPS = 8
 SETTLING_SECONDS = 5.0
 
 
-class Log:
+class LoggedValues:
     """Keeps what the user passes to `run.log` until a window takes it.
 
     A window closes inside `optimizer.step()`, and many loops log the step's loss after that. Such a
@@ -72,7 +72,7 @@ class Recorder:
 
     def __init__(self, recording: Recording, index: ModuleIndex) -> None:
         self.recording = recording
-        self.held: list[Window] = []
+        self.waiting_windows: list[Window] = []
         self._index = index
         self._sites: list[Site] | None = None  # of the recording's layers, once they are settled
         self._settling_since: float | None = None
@@ -119,7 +119,7 @@ class Recorder:
 
     def release(self) -> bool:
         """Record the held windows, up to the first that diverged. Return whether one did."""
-        windows, self.held = _until_diverged(self.held), []
+        windows, self.waiting_windows = _until_diverged(self.waiting_windows), []
         if self._sites is None:
             self._sites = self._settle_layers(windows)
         for window in windows:
@@ -152,7 +152,7 @@ class Recorder:
 
     def _note_idle_blocks(self, windows: list[Window]) -> None:
         """Name the blocks that never ran while others like them did, as unused experts."""
-        idle = self._index.idle({name for window in windows for name in window.applied})
+        idle = self._index.idle({name for window in windows for name in window.applied_weights})
         if not idle:
             return
         names = " or ".join(idle[:MAX_IDLE_NAMED])
@@ -186,7 +186,7 @@ class Recorder:
             layers=layers,
             weights=_weight_metrics(window, sites, layers),
             overall=overall,
-            logged=logged | window.own,
+            logged=logged | window.task_scores,
             heads=[_head_stats(window, attention) for attention in setup.attention],
         )
         (frame,) = make_frames([measurements])
@@ -247,7 +247,7 @@ def _describe_layers(
     layers = []
     for site, name in zip(sites, names, strict=True):
         first_stats = next(window.layers[site] for window in windows if site in window.layers)
-        unknown_wiring = Wiring(fed_by=(site.weight,), tangled="it was not followed")
+        unknown_wiring = Wiring(fed_by=(site.weight,), unrevivable_reason="it was not followed")
         layer = Layer(
             name=name,
             activation=site.activation,

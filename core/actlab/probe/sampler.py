@@ -72,7 +72,9 @@ class Sampler(Tracer[TrainingPass]):
 
     def weights_in_use(self) -> dict[str, Tensor]:
         """Return the weights of the layers that have run in this window."""
-        names = [name for waiting in self.passes for name in waiting.weights] + self.window.weights
+        names = [
+            name for waiting in self.passes for name in waiting.weights
+        ] + self.window.weight_names
         return {name: self.index.weights[name] for name in names if name in self.index.weights}
 
     def take_window(self) -> Window:
@@ -148,7 +150,7 @@ class Sampler(Tracer[TrainingPass]):
     def on_unwanted(self, args: tuple) -> None:
         inputs = tensors_in(args)
         if inputs:
-            self._checks.on_unscored(len(inputs[0]) if inputs[0].ndim > 1 else 1)
+            self._checks.on_pass_without_grad(len(inputs[0]) if inputs[0].ndim > 1 else 1)
 
     def before_backward(self) -> None:
         if self._closure_is_repeating:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from actlab.capture import ModuleIndex
-from actlab.capture.tensors import local
+from actlab.capture.tensors import local_part
 from actlab.measure.device import norms
 from actlab.probe.shards import ShardedNorm, UpdateSize
 
@@ -52,7 +52,7 @@ class UpdateMeter:
         self._before = {}
         copied_entries = 0
         for name in sorted(weights, key=lambda name: weights[name].numel()):
-            values = local(weights[name])
+            values = local_part(weights[name])
             copied_entries += values.numel()
             sketched = copied_entries > COPIED_ENTRIES and values.numel() > SKETCH_ENTRIES
             self._before[name] = WeightsBefore(
@@ -70,7 +70,7 @@ class UpdateMeter:
         weights = self._current({name: before.parameter for name, before in remembered.items()})
         values_after = {}
         for name, before in remembered.items():
-            values = local(weights[name])
+            values = local_part(weights[name])
             # A layer that has been resized or moved to another device has no update to measure.
             if values.shape == before.shape and values.device == before.values.device:
                 values_after[name] = sketch(values) if before.sketched else values

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from torch import Tensor
 
 from actlab.capture import ModuleIndex
-from actlab.capture.tensors import local
+from actlab.capture.tensors import local_part
 from actlab.probe.passes import TrainingPass
 from actlab.recording import Observation
 
@@ -55,7 +55,7 @@ class WeightFaults:
         for name, fault in self._faults(optimized, moved).items():
             layers_by_fault.setdefault(fault, {})[self._index.layer_of(name)] = None
         observations = [
-            Observation(what=fault, step=0, names=tuple(layers))
+            Observation(kind=fault, step=0, names=tuple(layers))
             for fault, layers in layers_by_fault.items()
         ]
         forgotten = any(
@@ -64,7 +64,7 @@ class WeightFaults:
         )
         # Sharded training swaps temporary parameters in, which the model does not list either.
         if forgotten and not self._index.needs_other_ranks():
-            observations.append(Observation(what="unregistered", step=0))
+            observations.append(Observation(kind="unregistered", step=0))
         return observations
 
     def _faults(self, optimized: set[int], moved: Collection[str]) -> dict[str, str]:
@@ -80,4 +80,4 @@ class WeightFaults:
 def _has_gradient(weight: Tensor, *, must_be_nonzero: bool) -> bool:
     if weight.grad is None:
         return False
-    return not must_be_nonzero or bool(local(weight.grad).count_nonzero())
+    return not must_be_nonzero or bool(local_part(weight.grad).count_nonzero())

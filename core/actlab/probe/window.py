@@ -9,7 +9,7 @@ from torch import Tensor
 
 from actlab.capture.passes import Detail, ForwardPass
 from actlab.capture.sites import Site
-from actlab.capture.tensors import local
+from actlab.capture.tensors import local_part
 from actlab.measure.device import norms
 from actlab.measure.heads import HeadStats
 from actlab.measure.layer import GradientStats, LayerStats
@@ -60,7 +60,9 @@ class Window:
     # The numbers of the whole network.
     task: TaskStats = field(default_factory=TaskStats)
     logged: dict[str, float] = field(default_factory=dict)  # from `run.log`; some replace metrics
-    own: dict[str, float] = field(default_factory=dict)  # a task's own score, which no rule reads
+    task_scores: dict[str, float] = field(
+        default_factory=dict
+    )  # a task's own score, which no rule reads
 
     # How the model is built.
     output_weight: str = ""  # the name of the output layer's weights
@@ -68,7 +70,7 @@ class Window:
     ends: dict[Site, list[Site]] = field(default_factory=dict)  # see `Provenance.ends`
     residual: set[Site] = field(default_factory=set)  # layers that a skip connection goes round
     gates: set[Site] = field(default_factory=set)  # layers that scale another signal
-    applied: set[str] = field(default_factory=set)  # the weights of all layers that ran
+    applied_weights: set[str] = field(default_factory=set)  # the weights of all layers that ran
     left_out: set[Site] = field(default_factory=set)  # hidden layers that `layers=` excludes
     unobserved: dict[str, None] = field(default_factory=dict)  # sentences, as an ordered set
 
@@ -78,7 +80,7 @@ class Window:
         return min((stats.rows for stats in self.layers.values()), default=self.examples)
 
     @property
-    def full(self) -> frozenset[Site]:
+    def full_layers(self) -> frozenset[Site]:
         """The layers that have enough data for a last frame, and need not be measured further.
 
         A convolution, with a row for each position, gets there long before a linear layer does.
@@ -101,41 +103,45 @@ class Window:
         return not all(math.isfinite(values.get(name, 0.0)) for name in ("loss", "output_peak"))
 
     @property
-    def weights(self) -> list[str]:
+    def weight_names(self) -> list[str]:
         """The names of the weights that feed the layers and the output, in order."""
         names = [*(site.weight for site in self.layers), self.output_weight]
         return [name for name in dict.fromkeys(names) if name]
 
     @classmethod
-    def of(cls, done: ForwardPass, examples: int, factor: float) -> "Window":
-        """Make a window of one pass that is over, with its gradients multiplied by `factor`.
+    def from_pass(
+        cls, forward_pass: ForwardPass, examples: int, gradient_factor: float
+    ) -> "Window":
+        """Make a window of a finished pass, with its gradients multiplied by `gradient_factor`.
 
         The window takes over the pass's statistics and changes them, so call this once a pass.
         """
         window = cls(
             batches=1,
             examples=examples,
-            cut_short=isinstance(done.detail, ShortWindowDetail),
-            layers=done.layers,
-            heads=done.heads,
-            output_gradient=done.output_gradient,
-            output_weight=done.output_weight,
-            residual=done.provenance.residual,
-            gates=done.gates,
-            applied=set(done.wires.uses),
-            left_out={site for site in done.left_out if done.is_hidden(site)},
-            unobserved=dict.fromkeys(done.unobserved),
+            cut_short=isinstance(forward_pass.detail, ShortWindowDetail),
+            layers=forward_pass.layers,
+            heads=forward_pass.heads,
+            output_gradient=forward_pass.output_gradient,
+            output_weight=forward_pass.output_weight,
+            residual=forward_pass.provenance.residual,
+            gates=forward_pass.gates,
+            applied_weights=set(forward_pass.wires.uses),
+            left_out={site for site in forward_pass.left_out if forward_pass.is_hidden(site)},
+            unobserved=dict.fromkeys(forward_pass.unobserved),
         )
-        if done.detail.gradients or done.detail.rank:  # the one pass of a frame with full detail
-            window.ends = done.provenance.ends(done.layers)
-            window.wiring = {site: done.wires.wiring(site) for site in done.layers}
-        if done.output_weight:
-            window.task.add({"output_peak": done.output_peak})
-        if not math.isnan(done.output_cosine):
-            window.task.add({"output_cosine": done.output_cosine})
-        window.output_gradient.scale(factor)
+        if (
+            forward_pass.detail.gradients or forward_pass.detail.rank
+        ):  # the one pass of a frame with full detail
+            window.ends = forward_pass.provenance.ends(forward_pass.layers)
+            window.wiring = {site: forward_pass.wires.wiring(site) for site in forward_pass.layers}
+        if forward_pass.output_weight:
+            window.task.add({"output_peak": forward_pass.output_peak})
+        if not math.isnan(forward_pass.output_cosine):
+            window.task.add({"output_cosine": forward_pass.output_cosine})
+        window.output_gradient.scale(gradient_factor)
         for stats in window.layers.values():
-            stats.gradient.scale(factor)
+            stats.gradient.scale(gradient_factor)
             stats.examples = min(examples, stats.rows)
         return window
 
@@ -147,7 +153,7 @@ class Window:
         """
         examples = loss.rows if loss and loss.rows else done.examples
         factor = examples / loss.scale if loss and loss.scale else math.nan
-        one_pass = Window.of(done, examples, factor)
+        one_pass = Window.from_pass(done, examples, factor)
         one_pass.task.add({"dropout": done.dropout, "batch_statistics": done.batch_statistics})
         for stats in one_pass.layers.values():
             stats.fix_signal()
@@ -172,7 +178,7 @@ class Window:
         self.ends |= later.ends
         self.residual |= later.residual
         self.gates |= later.gates
-        self.applied |= later.applied
+        self.applied_weights |= later.applied_weights
         self.left_out |= later.left_out
         self.unobserved |= later.unobserved
 
@@ -180,8 +186,8 @@ class Window:
         self, metric: str, tensors: Mapping[str, Tensor | None], scale: float = 1.0
     ) -> None:
         """Record as `metric` the norms of some weights or their gradients, divided by `scale`."""
-        present = {name: t for name in self.weights if (t := tensors.get(name)) is not None}
-        local_norms = norms(local(tensor) for tensor in present.values())
+        present = {name: t for name in self.weight_names if (t := tensors.get(name)) is not None}
+        local_norms = norms(local_part(tensor) for tensor in present.values())
         divisor = abs(scale) or math.nan
         self.weight_norms[metric] = {
             name: ShardedNorm.of(present[name], norm / divisor)

@@ -16,7 +16,7 @@ from torch.nn import functional
 from actlab.capture.tensors import sample_rows
 from actlab.measure import task
 from actlab.measure.baselines import is_binary
-from actlab.probe.losses import ENTRIES, LossRecord, read_loss
+from actlab.probe.losses import SAMPLED_ENTRIES, LossRecord, read_loss
 from actlab.probe.targets import TargetKind, classify, feature_rows
 
 MATCH_TOLERANCE = 1e-3  # relative; the loop's own arithmetic rounds differently
@@ -113,7 +113,7 @@ def _matching_multiple(mean: float, written_value: float, prediction: Tensor) ->
 
 def _paired_rows(prediction: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """Sample the same examples of both, as (rows, outputs) on the CPU. Classes become one-hot."""
-    example_count = math.ceil(ENTRIES / prediction[0].numel())
+    example_count = math.ceil(SAMPLED_ENTRIES / prediction[0].numel())
     examples = sample_rows(torch.arange(len(prediction), device=prediction.device), example_count)
     prediction = prediction[examples].cpu().nan_to_num()
     target = target[examples].cpu().nan_to_num()

@@ -149,7 +149,7 @@ FORMATS: dict[str, Callable[[RunRecord], bytes]] = {
 }
 
 
-def check(path: str | Path, formats: Mapping[str, Any], datasets: Iterable[str]) -> Path:
+def check_path(path: str | Path, formats: Mapping[str, Any], datasets: Iterable[str]) -> Path:
     """Refuses a path that cannot be written, or that is one of the `datasets`.
 
     The commands call this before they train, so that a typing mistake does not waste a run.
@@ -185,7 +185,7 @@ def write(
     datasets: Iterable[str],
 ) -> Path:
     """Checks the path, and writes `subject` there in the format that its suffix names."""
-    path = check(path, formats, datasets)
+    path = check_path(path, formats, datasets)
     encode = formats[path.suffix.lower()]
     write_whole(path, encode(subject))
     return path

@@ -26,11 +26,11 @@ PANEL_MARGIN = 30  # The pixels of each chart's share that go to its border, pad
 
 def page(run: RunRecord) -> str:
     """Returns the report of one run, at its last frame."""
-    recording, which_layers = selection.drawn(run)
+    recording, which_layers = selection.layers_to_chart(run)
     view = View(recording)
-    rows: list[board.Row] = []
+    rows: list[board.ChartRow] = []
     if run.recording.frames:
-        first_names = board.leading(run.recording.setup, run.diagnosis)
+        first_names = board.first_row_names(run.recording.setup, run.diagnosis)
         if first_names:
             rows += [board.first_row(view, first_names), {"units": units.UNIT_MAP}]
         rows += board.later_rows(view, first_names)
@@ -85,7 +85,7 @@ def _draw_rows(
     return drawn_rows
 
 
-def embedded(report: str) -> str:
+def notebook_iframe(report: str) -> str:
     """Wraps a report for a notebook, in an iframe that keeps its styles to itself."""
     style = "width: 100%; height: 860px; border: 0"
     return f'<iframe title="Report" style="{style}" srcdoc="{escape(report)}"></iframe>'

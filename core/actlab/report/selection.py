@@ -47,7 +47,7 @@ def listed(run: RunRecord, search: str = "") -> list[int]:
     return [position for group in positions_by_module.values() for position in group]
 
 
-def drawn(run: RunRecord, search: str = "") -> tuple[Recording, str]:
+def layers_to_chart(run: RunRecord, search: str = "") -> tuple[Recording, str]:
     """Returns the recording to chart, and a sentence to show if it has only some of the layers."""
     if not is_large(run):
         return run.recording, ""

@@ -156,7 +156,7 @@ class Stress:
     def _repr_html_(self) -> str:
         from actlab.report import html  # The charts take half a second to import.
 
-        return html.embedded(_as_html(self).decode())
+        return html.notebook_iframe(_as_html(self).decode())
 
     def __repr__(self) -> str:
         return "\n".join(

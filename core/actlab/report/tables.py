@@ -126,14 +126,14 @@ def differences(experiments: Sequence[AnySettings | None]) -> list[str]:
     ]
 
 
-def reading(preview: Preview) -> str:
+def describe_file(preview: Preview) -> str:
     """Says in a sentence what was read from a user's file."""
     noun = "inputs" if preview.inputs > 1 else "input"
     size = f"{preview.rows:,} rows of {preview.inputs:,} {noun}"
     return f"Read {size}, to predict {preview.target} ({_target_kind(preview.classes)})."
 
 
-def layers(run: RunRecord, search: str = "") -> Table:
+def layer_table(run: RunRecord, search: str = "") -> Table:
     """Returns the last frame, with a row for each layer that matches the search.
 
     A watched model's table also says which weights feed and read each layer. A large model's is
@@ -195,7 +195,7 @@ def _unit_ranges(units: Sequence[int]) -> str:
     return " ".join(parts)
 
 
-def fixes(tried: Sequence[Fix]) -> Table:
+def fix_table(tried: Sequence[Fix]) -> Table:
     """Returns a row for each fix. The one that has no `changes` is the unchanged control."""
     rows = [
         [

@@ -16,7 +16,6 @@ from actlab.settings.fields import (
     ONE_FOR_ALL,
     ONE_PER_LAYER,
     PER_LAYER_SETTINGS,
-    Event,  # noqa: F401  (imported from here by others)
     Setting,
     is_per_layer,
 )
@@ -177,7 +176,7 @@ def choices(name: str) -> tuple[str, ...]:
     return tuple(argument for argument in type_arguments if isinstance(argument, str))
 
 
-def unknown(name: str) -> str:
+def unknown_setting_message(name: str) -> str:
     """Word the error for a name that is no setting, with a suggestion if there is one."""
     suggestions = difflib.get_close_matches(name, SETTINGS, n=1)
     for other_name, setting in SETTINGS.items():
@@ -200,7 +199,7 @@ def _explain(error: Any) -> str:
     path = [part for part in error["loc"] if part not in (ONE_FOR_ALL, ONE_PER_LAYER)]
     place = ".".join(str(part)[:40] for part in path)
     if error["type"] == "extra_forbidden":
-        return unknown(place)
+        return unknown_setting_message(place)
     message = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not place:  # The message is from `_check_consistency`, and names its setting.
         return message

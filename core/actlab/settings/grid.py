@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 MAX_COMPARED = 1000  # runs in a comparison, which keeps them all in memory
 MAX_CELLS = 1_000_000  # runs in a sweep
-COUNT = 16  # values in a range, unless it says otherwise
+DEFAULT_RANGE_COUNT = 16  # values in a range, unless it says otherwise
 MAX_RANGE_COUNT = 10_000  # values in a range
 MAX_RANGE_SIZE = 1e18  # of a range's two ends together
 RANGE_TEXT = re.compile(r"(?P<low>[^/]+?)\.\.(?P<high>[^/]+)(?:/\s*(?P<count>\d{1,9})\s*)?")
@@ -43,12 +43,12 @@ def _named_values() -> dict[str, tuple[str, ...]]:
 RANGES = {
     name: setting.sweep for name, setting in SETTINGS.items() if isinstance(setting.sweep, str)
 }
-NAMED = _named_values()
+NAMED_VALUES = _named_values()
 
 
-def usual(name: str, count: int = COUNT) -> str:
+def usual_values(name: str, count: int = DEFAULT_RANGE_COUNT) -> str:
     """Return the values of a setting that are worth trying, as a user would type them."""
-    return ", ".join(NAMED[name]) if name in NAMED else f"{RANGES[name]}/{count}"
+    return ", ".join(NAMED_VALUES[name]) if name in NAMED_VALUES else f"{RANGES[name]}/{count}"
 
 
 def parse_values(name: str, text: str) -> list[Any]:
@@ -61,7 +61,7 @@ def parse_values(name: str, text: str) -> list[Any]:
         low, high = float(match["low"]), float(match["high"])
     except ValueError:
         raise InputError(f"{name}: write a range as LOW..HIGH or LOW..HIGH/COUNT") from None
-    return _range_values(name, low, high, count=int(match["count"] or COUNT))
+    return _range_values(name, low, high, count=int(match["count"] or DEFAULT_RANGE_COUNT))
 
 
 def _split_at_outer_commas(text: str) -> list[str]:

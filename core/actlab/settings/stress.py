@@ -10,7 +10,14 @@ from actlab.settings.fields import MAX_DEPTH, SEED_COUNT
 from actlab.settings.grid import MAX_COMPARED, Grid
 from actlab.settings.task import AnySettings
 
-ACTIVATIONS = ("relu", "leaky_relu", "swish", "sigmoid", "tanh", "step")  # tested by default
+DEFAULT_ACTIVATIONS = (
+    "relu",
+    "leaky_relu",
+    "swish",
+    "sigmoid",
+    "tanh",
+    "step",
+)  # tested by default
 SEEDS = 3  # runs for each activation and condition, by default
 
 # How far each condition moves the user's own settings.
@@ -110,7 +117,10 @@ class StressGrid(Grid):
     """
 
     def __init__(
-        self, base: AnySettings, activations: Iterable[str] = ACTIVATIONS, seeds: int = SEEDS
+        self,
+        base: AnySettings,
+        activations: Iterable[str] = DEFAULT_ACTIVATIONS,
+        seeds: int = SEEDS,
     ) -> None:
         if not isinstance(seeds, int) or seeds < 1:
             raise InputError(f"seeds: should be how many to try, 1 or more (got {seeds!r:.40})")

@@ -7,12 +7,12 @@ from typing import Any, Self
 
 from actlab.errors import InputError
 from actlab.settings.base import Settings
-from actlab.settings.experiment import SETTINGS, Experiment, unknown
+from actlab.settings.experiment import SETTINGS, Experiment, unknown_setting_message
 from actlab.settings.fields import Event, Setting, is_per_layer
 from actlab.settings.labels import NETWORKS, label
 
-STEPS = 300  # of a task, by default
-BUILT_IN_RATE = 0.003  # the learning rate of the built-in CNN and Transformer
+DEFAULT_TASK_STEPS = 300  # of a task, by default
+BUILT_IN_LEARNING_RATE = 0.003  # the learning rate of the built-in CNN and Transformer
 FIELDS_FROM_CODE = ("version", "written_lr")  # The task's code decides these, so links omit them.
 
 # The one setting that only a task has.
@@ -35,7 +35,7 @@ class TaskSettings(Settings):
 
     network: str  # a key of NETWORKS, the file given to `actlab --task`, or the model's class
     version: str = ""  # a hash of that file
-    written_lr: float = BUILT_IN_RATE  # the learning rate in the task's own code
+    written_lr: float = BUILT_IN_LEARNING_RATE  # the learning rate in the task's own code
 
     # To let tasks change one more setting of `Experiment`, add it here with None as its default,
     # and give it an edit in tasks/.
@@ -52,7 +52,7 @@ class TaskSettings(Settings):
     unfreeze: bool | None = None
     optimizer: str | None = None
     lr: float | None = None
-    steps: int = STEPS
+    steps: int = DEFAULT_TASK_STEPS
     batch_size: int | None = None
     warmup: int | None = None
     clip: float | None = None
@@ -108,7 +108,7 @@ def _check_task_rules(settings: Mapping[str, Any]) -> None:
             continue
         if name in SETTINGS:
             raise InputError(f"{name}: cannot be changed in a Task, whose code decides it")
-        raise InputError(unknown(name))
+        raise InputError(unknown_setting_message(name))
     if is_per_layer(settings.get("activation")):
         raise InputError("activation: a Task takes one for all its hidden layers")
     if str(settings.get("unfreeze")).lower() not in ("true", "false", "none"):

@@ -69,7 +69,7 @@ def has_writer(folder: Path) -> bool:
         return False
 
 
-class Reader:
+class FolderReader:
     """Follows a run's folder, which another process may still be writing."""
 
     def __init__(self, folder: Path) -> None:
@@ -117,7 +117,7 @@ def _as_stopped(header: format.Header) -> format.Header:
     return header.model_copy(update={"status": "stopped"})
 
 
-class Writer:
+class FolderWriter:
     """Claims an empty folder for a run, and writes to it. It holds the lock until it is closed."""
 
     def __init__(self, folder: Path) -> None:

@@ -36,7 +36,7 @@ RUN_FILES = (HEADER, FRAMES, WEIGHTS, FIXES, NAME)
 
 MAX_ZIP_BYTES = 2 * 2**30  # of those files together, once unpacked
 
-TIE = 0.015  # Fixes whose accuracies or R² are this close count as equal.
+SCORE_TIE_MARGIN = 0.015  # Fixes whose accuracies or R² are this close count as equal.
 OUT_OF_TIME = "Not confirmed in the time given"  # one of the values of `Fix.note`
 
 # Each record of FRAMES starts with the length and the CRC-32 of its body.
@@ -72,7 +72,8 @@ class Fix(SavedRecord):
     code: str  # the lines of PyTorch that make the change
     note: str = ""  # why it has fewer than three seeds or, for the control, what its result shows
     undoes_fault: bool = False  # whether it puts right something that was seen to be off in a task
-    tie: float = TIE  # scores this close count as equal; it follows the scale of a task's own score
+    # Scores this close count as equal. It follows the scale of a task's own score.
+    tie: float = SCORE_TIE_MARGIN
 
     @property
     def merit(self) -> float:

@@ -15,7 +15,7 @@ from actlab.recording import UNIT_STATES, Frame, Recording, Status
 from actlab.settings.experiment import Experiment
 from actlab.settings.task import AnySettings, TaskSettings
 from actlab.store import format, home
-from actlab.store.folder import Reader, Writer, read_whole, write_whole
+from actlab.store.folder import FolderReader, FolderWriter, read_whole, write_whole
 from actlab.store.format import Fix
 
 if TYPE_CHECKING:
@@ -53,8 +53,8 @@ class RunRecord:
         self._weights_need_writing = False
         self._cached_diagnosis: Diagnosis | None = None
         self._diagnosed_state: tuple = ()  # of the recording, when that diagnosis was made
-        self._writer: Writer | None = None
-        self._reader: Reader | None = None
+        self._writer: FolderWriter | None = None
+        self._reader: FolderReader | None = None
 
     @classmethod
     def open(cls, source: str | Path | IO[bytes]) -> Self:
@@ -244,7 +244,7 @@ class RunRecord:
 
     def save(self, folder: str | Path | None = None) -> Path:
         """Keep a copy as it stands, by default under ACTLAB_HOME, where the Runs page lists it."""
-        writer = Writer(Path(folder or home.new_folder()).expanduser())
+        writer = FolderWriter(Path(folder or home.new_folder()).expanduser())
         try:
             for name, content in self.snapshot().files().items():
                 write_whole(writer.folder / name, content)
@@ -285,7 +285,7 @@ class RunRecord:
     def write_to(self, folder: str | Path) -> None:
         """Make this process the writer of an empty folder. `flush` then appends what is new."""
         self.folder = Path(folder).expanduser().absolute()
-        self._writer = Writer(self.folder)
+        self._writer = FolderWriter(self.folder)
         self.flush()
 
     def flush(self) -> None:
@@ -328,7 +328,7 @@ class RunRecord:
         if not (folder / format.HEADER).exists():
             raise InputError(f"it has no {format.HEADER}, so it is not a run's folder")
         self.folder = folder
-        self._reader = Reader(folder)
+        self._reader = FolderReader(folder)
         self.refresh()
         paths = [folder / format.NAME, folder / format.FIXES]
         self._load_name_and_fixes({path.name: read_whole(path) for path in paths if path.exists()})

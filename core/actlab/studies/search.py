@@ -18,7 +18,7 @@ from actlab.fixes.ranking import ScoreScale, by_merit, by_rank, ranked
 from actlab.fixes.trials import SEEDS, SeedResult, Trial, result_of
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
-from actlab.store.format import OUT_OF_TIME, TIE, Fix
+from actlab.store.format import OUT_OF_TIME, SCORE_TIE_MARGIN, Fix
 from actlab.studies.parallel import train_many
 from actlab.studies.train import check_cancelled, train_for_verdicts
 from actlab.tasks.task import Task
@@ -215,7 +215,7 @@ class Search:
             contenders = [
                 trial
                 for trial in leaders
-                if trial.sound and scale.merit(trial) >= scale.merit(leaders[0]) - TIE
+                if trial.sound and scale.merit(trial) >= scale.merit(leaders[0]) - SCORE_TIE_MARGIN
             ]
             contenders = contenders or leaders[:1]
             if self._has_spent(1) or all(trial.has_all_seeds for trial in contenders):
@@ -326,12 +326,12 @@ def _early_scores(members: list[Task]) -> list[float | InputError]:
     """The task's own score, or else its accuracy or R², or else minus its validation loss."""
     (task,) = members
     try:
-        training = TaskTraining(task, bare=True)
+        training = TaskTraining(task, verdict_only=True)
         figures = None
         while figures is None:
             check_cancelled()
-            figures = training.rehearse(0.5)
+            figures = training.train_without_frames(0.5)
     except InputError as error:
         return [error]
-    score = figures.get("own", figures.get("val_score", -figures["val_loss"]))
+    score = figures.get("user_score", figures.get("val_score", -figures["val_loss"]))
     return [score if math.isfinite(score) else -math.inf]

@@ -23,7 +23,7 @@ from actlab.report.stress import Stress
 from actlab.run import Run
 from actlab.settings.experiment import Experiment
 from actlab.settings.grid import MAX_COMPARED, Grid
-from actlab.settings.stress import ACTIVATIONS, SEEDS, StressGrid
+from actlab.settings.stress import DEFAULT_ACTIVATIONS, SEEDS, StressGrid
 from actlab.settings.task import AnySettings
 from actlab.store import format, home
 from actlab.studies import parallel
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 CHECKPOINT_SECONDS = 30 * 24 * 3600  # an interrupted sweep can be resumed for 30 days
 
-Rows = dict[int, dict[str, Any]]  # cells' outcomes, by their position in the grid
+Outcomes = dict[int, dict[str, Any]]  # cells' outcomes, by their position in the grid
 ProgressCallback = Callable[[int, int], object]  # takes the cells done, and their total
 
 
@@ -81,7 +81,7 @@ def sweep(
 
 def stress(
     experiment: AnySettings | None = None,
-    activations: Iterable[str] = ACTIVATIONS,
+    activations: Iterable[str] = DEFAULT_ACTIVATIONS,
     *,
     seeds: int = SEEDS,
     scheduler: str | None = None,
@@ -114,8 +114,8 @@ def _with_validation_data(experiment: AnySettings) -> AnySettings:
     return experiment.sampled() if isinstance(experiment, Task) else experiment
 
 
-def _all_outcomes(grid: Grid, scheduler: str | None, progress: ProgressCallback | None) -> Rows:
-    rows: Rows = {}
+def _all_outcomes(grid: Grid, scheduler: str | None, progress: ProgressCallback | None) -> Outcomes:
+    rows: Outcomes = {}
     with closing(outcomes(grid, scheduler)) as arriving:
         for finished in arriving:
             rows |= finished
@@ -124,8 +124,8 @@ def _all_outcomes(grid: Grid, scheduler: str | None, progress: ProgressCallback 
     return rows
 
 
-def possible(
-    grid: Grid, refused: Rows, skip: Container[int] = (), *, check: bool = True
+def possible_cells(
+    grid: Grid, refused: Outcomes, skip: Container[int] = (), *, check: bool = True
 ) -> Iterator[tuple[int, AnySettings]]:
     """Yield the position and the experiment of each cell whose position is not in `skip`.
 
@@ -149,16 +149,16 @@ def possible(
             yield index, experiment
 
 
-def outcomes(grid: Grid, scheduler: str | None = None) -> Generator[Rows, None, None]:
+def outcomes(grid: Grid, scheduler: str | None = None) -> Generator[Outcomes, None, None]:
     """Yield the cells' outcomes as they finish, starting with those of an interrupted attempt."""
     checkpoint = _checkpoint_path(grid)
     resumed = _read_checkpoint(checkpoint)
     yield resumed
 
-    refused: Rows = {}
+    refused: Outcomes = {}
     is_task = isinstance(grid.base, Task)  # a task is checked in the process that trains it
     arriving = parallel.train_many(
-        possible(grid, refused, skip=resumed, check=not is_task),
+        possible_cells(grid, refused, skip=resumed, check=not is_task),
         most=_cells_per_core(grid),
         first=SEEDS,  # a small first population gives an early result
         scheduler=scheduler,
@@ -212,9 +212,9 @@ def _delete_old_checkpoints(folder: Path) -> None:
                 checkpoint.unlink()
 
 
-def _read_checkpoint(checkpoint: Path) -> Rows:
+def _read_checkpoint(checkpoint: Path) -> Outcomes:
     """Return the outcomes in a checkpoint. Each line is a JSON list of [position, outcome]."""
-    rows: Rows = {}
+    rows: Outcomes = {}
     if checkpoint.exists():
         for line in checkpoint.read_text().splitlines():
             with suppress(ValueError):  # the line is empty, or was cut off

@@ -50,23 +50,27 @@ class Session:
         folders: Sequence[str | Path] = (),
         *,
         frames: int | None = None,
-        bare: bool = False,
+        verdict_only: bool = False,
         replay: bool = True,
         synchronous: bool = True,
     ) -> None:
-        self._verdict_only = bare
+        self._verdict_only = verdict_only
         self._weights_saved_at = -SAVE_WEIGHTS_SECONDS
 
         self.training: Loop[Any]
         mlps = [settings.located() for settings in experiments if isinstance(settings, Experiment)]
         if mlps:
             self.training = Training(
-                mlps, frames=frames, bare=bare, replay=replay, synchronous=synchronous
+                mlps,
+                frames=frames,
+                verdict_only=verdict_only,
+                replay=replay,
+                synchronous=synchronous,
             )
         else:
             (task,) = experiments
             assert isinstance(task, TaskSettings)
-            self.training = TaskTraining(with_code(task), frames=frames, bare=bare)
+            self.training = TaskTraining(with_code(task), frames=frames, verdict_only=verdict_only)
 
         self.runs = [Run(member.recording, member.experiment) for member in self.training.members]
         for run, experiment in zip(self.runs, mlps, strict=False):
@@ -127,10 +131,12 @@ class Session:
 
 
 def train_together(
-    experiments: Sequence[AnySettings], frames: int | None = None, bare: bool = False
+    experiments: Sequence[AnySettings], frames: int | None = None, verdict_only: bool = False
 ) -> list[Run]:
     """Train experiments of one spec, or one task, to the end: in memory, with few pictures."""
-    with Session(experiments, frames=frames, bare=bare, replay=False, synchronous=False) as session:
+    with Session(
+        experiments, frames=frames, verdict_only=verdict_only, replay=False, synchronous=False
+    ) as session:
         for _step in session:
             pass
     return session.runs
@@ -143,13 +149,13 @@ def train_for_verdicts(experiments: Sequence[AnySettings]) -> list[Run]:
     trained again with the usual number. docs/benchmarks.md says how many verdicts that corrects.
     """
     if isinstance(experiments[0], TaskSettings):
-        return train_together(experiments, TASK_VERDICT_FRAMES, bare=True)
-    runs = train_together(experiments, VERDICT_FRAMES, bare=True)
+        return train_together(experiments, TASK_VERDICT_FRAMES, verdict_only=True)
+    runs = train_together(experiments, VERDICT_FRAMES, verdict_only=True)
     doubtful = [
         index for index, run in enumerate(runs) if needs_more_frames(run.recording, run.diagnosis)
     ]
     if doubtful:
-        retrained = train_together([experiments[index] for index in doubtful], bare=True)
+        retrained = train_together([experiments[index] for index in doubtful], verdict_only=True)
         for index, run in zip(doubtful, retrained, strict=True):
             runs[index] = run
     return runs

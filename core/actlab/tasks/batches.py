@@ -35,7 +35,7 @@ class Rows:
     tensors: Tensor | tuple[Tensor, ...]
 
     def __len__(self) -> int:
-        return examples(self.tensors)
+        return count_examples(self.tensors)
 
     def take(self, indices: Tensor) -> Batch:
         return map_tensors(self.tensors, lambda tensor: tensor[indices.to(tensor.device)])
@@ -121,7 +121,7 @@ def stream(data: Data, seed: int, size: int | None = None) -> Iterator[Batch]:
             raise InputError("data: it gave no batch")
 
 
-def some(data: Data, most: int, size: int | None = None) -> list[Batch]:
+def fixed_batches(data: Data, most: int, size: int | None = None) -> list[Batch]:
     """Pick fixed batches of about `most` examples in all.
 
     Data that does not shuffle itself may be sorted by class, so they come from all over it.
@@ -147,7 +147,7 @@ def _first_batches(
     total = 0
     for batch in islice(batches, most_batches):
         copies.append(copied(batch))
-        total += examples(batch)
+        total += count_examples(batch)
         if total >= most_examples:
             break
     return copies
@@ -164,7 +164,7 @@ def generators(*sources: Data | None) -> list[torch.Generator]:
     return list(by_id.values())
 
 
-def examples(batch: Batch) -> int:
+def count_examples(batch: Batch) -> int:
     """How many examples a batch holds, going by the first axis of its first tensor that has one."""
     for tensor in tensors_in(batch):
         if tensor.ndim:

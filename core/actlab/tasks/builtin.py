@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from actlab import data
-from actlab.settings.task import BUILT_IN_RATE
+from actlab.settings.task import BUILT_IN_LEARNING_RATE
 from actlab.tasks.task import Task
 
 SIDE = 8  # pixels along each edge of a digit
@@ -75,7 +75,7 @@ def built_in(network: str) -> Task:
         model=BUILDERS[network],
         data=(as_images(split.x_train), torch.tensor(split.y_train)),
         loss=nn.CrossEntropyLoss(),
-        optimizer=partial(torch.optim.Adam, lr=BUILT_IN_RATE),
+        optimizer=partial(torch.optim.Adam, lr=BUILT_IN_LEARNING_RATE),
         val_data=(as_images(split.x_val), torch.tensor(split.y_val)),
     )
     return task.replace(network=network).sampled()

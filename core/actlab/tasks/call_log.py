@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from actlab.capture import Tracer
+from actlab.capture.operations import ACTIVATION_NAMES, DROPOUT_NAMES, POSSIBLE_ACTIVATION_NAMES
 from actlab.capture.passes import ForwardPass
-from actlab.capture.provenance import DROPOUTS
-from actlab.capture.sites import AMBIGUOUS, FUNCTIONS
 from actlab.capture.tensors import tensors_in
 from actlab.errors import InputError
 from actlab.private_torch import untraced
@@ -19,7 +18,7 @@ from actlab.tasks import devices
 from actlab.tasks.calls import CallSite, name_of, site_of
 
 OUTPUT_FUNCTIONS = frozenset({"softmax", "log_softmax", "log"})  # that squash, besides activations
-REPLACEABLE = FUNCTIONS | AMBIGUOUS | OUTPUT_FUNCTIONS | DROPOUTS
+REPLACEABLE = ACTIVATION_NAMES | POSSIBLE_ACTIVATION_NAMES | OUTPUT_FUNCTIONS | DROPOUT_NAMES
 MATRIX_PRODUCTS = frozenset({"matmul", "mm", "addmm"})
 
 

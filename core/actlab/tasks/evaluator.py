@@ -14,7 +14,7 @@ from actlab.private_torch.hooks import calls_reported
 from actlab.probe import batches as baselines
 from actlab.probe import nans
 from actlab.probe.firing import Firing
-from actlab.probe.optimizers import highest
+from actlab.probe.optimizers import highest_setting
 from actlab.probe.probe import Probe
 from actlab.probe.recorder import Recorder
 from actlab.probe.updates import UpdateMeter
@@ -34,15 +34,17 @@ class Evaluator:
     """Appends frames of one task's training to a recording.
 
     A frame is made of training steps without their updates, which the probe follows as `watch`
-    follows a user's. With `bare`, only the verdict is wanted, and ranks are left out.
+    follows a user's. With `verdict_only`, only the verdict is wanted, and ranks are left out.
     """
 
-    def __init__(self, task: Task, parts: Parts, recording: Recording, *, bare: bool) -> None:
+    def __init__(
+        self, task: Task, parts: Parts, recording: Recording, *, verdict_only: bool
+    ) -> None:
         self.updates = UpdateMeter(parts.model)
         self._task = task
         self._parts = parts  # that are being trained
         self._copy = parts  # of those, inside `_on_copy`
-        self._measures_rank = not bare
+        self._measures_rank = not verdict_only
         self._index = ModuleIndex(parts.model, exact=False)
         self._probe = Probe(self._index)
         self._fixed_batches = task.source.probes(task.batch_size)
@@ -69,16 +71,18 @@ class Evaluator:
                 self._probe.switch_off_dropout()
             window = self._measure(last, suspect)
             loss = self._probe.sampler.loss
-            if self._task.source.held_out and not window.diverged:
+            if self._task.source.validation_batches and not window.diverged:
                 self._validate(window, last=last)
             self._recorder.describe(
                 self._probe.checks, loss, step, self.updates.moved, self._classes
             )
         window.step = step
         window.updates = dict(self.updates.sizes)
-        settings = {name: highest(self._parts.optimizer, name) for name in ("lr", "weight_decay")}
+        settings = {
+            name: highest_setting(self._parts.optimizer, name) for name in ("lr", "weight_decay")
+        }
         window.task.add(self._baselines | settings)
-        self._recorder.held.append(window)
+        self._recorder.waiting_windows.append(window)
         self._recorder.release()
 
     @contextmanager
@@ -97,11 +101,11 @@ class Evaluator:
         if not (self._baselines or window.diverged):
             task = self._task
             key = task.normalize, task.loss, task.batch_size, "fits"
-            self._baselines = task.source.once(key, self._fit_baselines)
+            self._baselines = task.source.cached(key, self._fit_baselines)
         firing = Firing()
         if last and not window.diverged:
             self._probe.switch_off_dropout()
-            firing.count(window, self._probe.layers_in(self._more_passes()))
+            firing.recount(window, self._probe.layers_in(self._more_passes()))
         firing.judge(window, last=last)
         return window
 
@@ -109,7 +113,9 @@ class Evaluator:
         """Follow batches until the window is full. Only the first gives gradients and ranks."""
         sampler = self._probe.sampler
         for count, batch in enumerate(self._on_device(chosen), start=1):
-            self._follow(batch, first_detail if count == 1 else Detail(skipped=sampler.window.full))
+            self._follow(
+                batch, first_detail if count == 1 else Detail(skipped=sampler.window.full_layers)
+            )
             if count == 1 and chosen is self._fixed_batches:
                 self._note_loss_change(sampler.window)
             if sampler.window.diverged or _is_full(sampler.window, count, last=last):
@@ -165,15 +171,15 @@ class Evaluator:
 
     def _validate(self, window: Window, *, last: bool) -> None:
         """This takes another copy, since the frame's batches have moved batch norm's statistics."""
-        validation_data = self._task.source.held_out
+        validation_data = self._task.source.validation_batches
         if not last:
-            enough = math.ceil(WINDOW_ROWS / batches.examples(validation_data[0]))
+            enough = math.ceil(WINDOW_ROWS / batches.count_examples(validation_data[0]))
             validation_data = validation_data[:enough]
         with Probe(self._index).requested_copy(self._parts, _always) as parts:
             results = validate(parts, self._task.source, self._on_device(validation_data))
         self._classes = int(results.pop("classes", 0)) if "val_score" in results else None
-        if "own" in results:
-            window.own["val_score"] = results.pop("own")
+        if "user_score" in results:
+            window.task_scores["val_score"] = results.pop("user_score")
         window.task.add(results)
 
     def _on_device(self, chosen: Iterable[Batch]) -> Iterator[Batch]:

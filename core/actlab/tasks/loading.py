@@ -9,13 +9,13 @@ from pathlib import Path
 from actlab.errors import InputError
 from actlab.settings.task import BUILT_IN_TASKS, TaskSettings, version_of
 from actlab.tasks.builtin import built_in
-from actlab.tasks.isolation import errors_located
 from actlab.tasks.task import Task
+from actlab.tasks.user_code import errors_located
 
 _loading = threading.Lock()  # so that two jobs that start together run a file once
 
 
-def written(network: str, file: Path | None = None) -> Task:
+def load_task(network: str, file: Path | None = None) -> Task:
     """Load a task as it is written: a built-in one, or that of `file` if `network` names it."""
     with _loading:
         if network in BUILT_IN_TASKS:
@@ -33,7 +33,7 @@ def with_code(settings: TaskSettings, file: Path | None = None) -> Task:
     """Join the settings of a page or a saved run to the code that they name."""
     if isinstance(settings, Task):
         return settings
-    task = written(settings.network, file)
+    task = load_task(settings.network, file)
     if task.version != settings.version:
         raise InputError(f"{task.network} has changed since this run was trained")
     return Task.of(task.source, settings.replace(written_lr=task.written_lr))

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from actlab.capture.provenance import DROPOUTS
-from actlab.capture.sites import AMBIGUOUS, Site, is_plain
+from actlab.capture.operations import DROPOUT_NAMES, POSSIBLE_ACTIVATION_NAMES
+from actlab.capture.sites import Site, is_plain
 from actlab.private_torch import Dropout
 from actlab.tasks.call_log import LoggedCall
 from actlab.tasks.calls import CallSite
@@ -49,9 +49,9 @@ def roles_of(
         follows_last_weight = last_order > 0 and call.weight_order == last_order
         if (call.module_path, call.weight, name.replace("silu", "swish")) in hidden_keys:
             roles[call] = CallRole.HIDDEN_ACTIVATION
-        elif name in DROPOUTS:
+        elif name in DROPOUT_NAMES:
             roles[call] = CallRole.DROPOUT
-        elif follows_last_weight and name not in AMBIGUOUS:
+        elif follows_last_weight and name not in POSSIBLE_ACTIVATION_NAMES:
             roles[call] = CallRole.SQUASHES_OUTPUT
         else:
             roles[call] = CallRole.OTHER

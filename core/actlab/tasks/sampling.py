@@ -11,7 +11,7 @@ from actlab.tasks.examples import ExampleAxes, examples_in, select_examples
 
 SAMPLE_BYTES = 256 << 20  # the most that a sample may take up
 HOLD_OUT_EVERY = 5  # one example in so many is for validation
-HELD_ROWS = 2048  # validation examples, at most
+MOST_VALIDATION_EXAMPLES = 2048  # validation examples, at most
 LEAST_ROWS = 50  # distinct examples; fewer are a truth table, of which none can be spared
 LEAST_BATCHES = 4 * HOLD_OUT_EVERY  # read for even the shortest study, so that four are held out
 REPEATED_SHARE = 0.1  # of a batch's examples; if more were seen before, a second epoch has begun
@@ -25,7 +25,9 @@ def sample(data: Data, val_data: Data | None, steps: int) -> Sample:
 
     The validation batches are empty if nothing can be held out.
     """
-    validation = [] if val_data is None else batches.some(val_data, HELD_ROWS)
+    validation = (
+        [] if val_data is None else batches.fixed_batches(val_data, MOST_VALIDATION_EXAMPLES)
+    )
     if isinstance(data, Rows):
         indices = _random_indices(data, steps)
         if validation:
@@ -41,7 +43,7 @@ def _random_indices(data: Rows, steps: int) -> torch.Tensor:
     """Pick twice the examples that training will use, or fewer if they take too much memory."""
     order = torch.randperm(len(data), generator=torch.Generator().manual_seed(0), device="cpu")
     example_bytes = max(batches.size_of(data.take(order[:1])), 1)
-    wanted = max(2 * steps * BATCH_SIZE, 8 * HELD_ROWS)
+    wanted = max(2 * steps * BATCH_SIZE, 8 * MOST_VALIDATION_EXAMPLES)
     count = min(wanted, SAMPLE_BYTES // example_bytes)
     return order[: max(count, 1)]
 
@@ -66,7 +68,7 @@ def _every_fifth(keys: Iterable[int]) -> set[int]:
     distinct = list(dict.fromkeys(keys))
     if len(distinct) < LEAST_ROWS:
         return set()
-    return set(distinct[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY][:HELD_ROWS])
+    return set(distinct[HOLD_OUT_EVERY - 1 :: HOLD_OUT_EVERY][:MOST_VALIDATION_EXAMPLES])
 
 
 def _split_rows(data: Rows) -> Sample:
@@ -76,7 +78,7 @@ def _split_rows(data: Rows) -> Sample:
     if not held_out:
         return training, []
     validation = Rows(data.take(_indices_where([key in held_out for key in keys])))
-    return training, batches.some(validation, HELD_ROWS)
+    return training, batches.fixed_batches(validation, MOST_VALIDATION_EXAMPLES)
 
 
 def _split_batches(sampled: list[Batch]) -> Sample:
@@ -106,7 +108,7 @@ def _split_batches(sampled: list[Batch]) -> Sample:
 
 def _choose_held_out(keys: list[list[int]]) -> tuple[set[int], list[int]]:
     """The keys to hold out, and the indices of the batches to take them from."""
-    wanted = min(len(set(chain(*keys))) // HOLD_OUT_EVERY, HELD_ROWS)
+    wanted = min(len(set(chain(*keys))) // HOLD_OUT_EVERY, MOST_VALIDATION_EXAMPLES)
     if max(map(len, keys)) > wanted:  # a whole batch would be too much
         return _every_fifth(chain(*keys)), list(range(min(len(keys), HOLD_OUT_EVERY)))
     held_out: set[int] = set()
@@ -122,7 +124,7 @@ def _choose_held_out(keys: list[list[int]]) -> tuple[set[int], list[int]]:
 def _split_first_epoch(sampled: list[Batch], keys: list[list[int]]) -> Sample:
     """Hold out whole batches. Later epochs are dropped, as their examples cannot be taken apart."""
     epoch = sampled[: _first_epoch_length(keys)]
-    count = min(len(epoch) // HOLD_OUT_EVERY, HELD_ROWS // len(keys[0]) + 1)
+    count = min(len(epoch) // HOLD_OUT_EVERY, MOST_VALIDATION_EXAMPLES // len(keys[0]) + 1)
     if count == 0:
         return sampled, []
     validation_indices = _spread_indices(len(epoch))[:count]

@@ -11,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 
 from actlab.capture.tensors import sample_rows, tensors_in
 from actlab.measure.task import score_of
-from actlab.probe.losses import ENTRIES, LOSSES
+from actlab.probe.losses import LOSSES, SAMPLED_ENTRIES
 from actlab.probe.targets import DEFAULT_IGNORE_INDEX, TargetKind, classify, feature_rows
-from actlab.tasks.batches import Batch, examples
+from actlab.tasks.batches import Batch, count_examples
 from actlab.tasks.source import Parts, Source
 
 
@@ -70,7 +70,7 @@ def validate(parts: Parts, source: Source, batches: Iterable[Batch]) -> dict[str
     """Return the validation metrics of a model, in eval mode.
 
     Two keys are not metrics. "classes" is their number, and is there if the score is an accuracy.
-    "own" is the mean of the user's own `score`, if the task has one.
+    "user_score" is the mean of the user's own `score`, if the task has one.
     """
     answers_by_batch = []
     total_loss, total_user_score, example_count = 0.0, 0.0, 0
@@ -83,13 +83,13 @@ def validate(parts: Parts, source: Source, batches: Iterable[Batch]) -> dict[str
                 answers_by_batch.append(spy.candidate_answers(batch, paired=source.paired))
                 if source.score:
                     arguments = (spy.output, batch[1]) if source.paired else (parts.model, batch)
-                    total_user_score += float(source.score(*arguments)) * examples(batch)
-            total_loss += float(loss) * examples(batch)
-            example_count += examples(batch)
+                    total_user_score += float(source.score(*arguments)) * count_examples(batch)
+            total_loss += float(loss) * count_examples(batch)
+            example_count += count_examples(batch)
 
     metrics = {"val_loss": total_loss / example_count, "val_rows": example_count}
     if source.score:
-        metrics["own"] = total_user_score / example_count
+        metrics["user_score"] = total_user_score / example_count
     metrics |= _best_score(answers_by_batch)
     if "val_score" in metrics and not math.isfinite(total_loss):
         metrics["val_score"] = math.nan
@@ -133,8 +133,8 @@ def _answers(
         prediction = prediction.sigmoid()
     # Tensors of one shape are sampled at the same rows.
     return Answers(
-        predicted=sample_rows(feature_rows(prediction), ENTRIES),
-        true=sample_rows(feature_rows(target), ENTRIES),
+        predicted=sample_rows(feature_rows(prediction), SAMPLED_ENTRIES),
+        true=sample_rows(feature_rows(target), SAMPLED_ENTRIES),
     )
 
 

@@ -19,7 +19,7 @@ from actlab.isolation.copies import model_copy
 from actlab.isolation.imports import extend_import_path, import_path
 from actlab.tasks import batches, copies, sampling
 from actlab.tasks.batches import Batch, Data
-from actlab.tasks.isolation import OwnRandom, errors_located
+from actlab.tasks.user_code import RandomStream, errors_located
 
 T = TypeVar("T")
 Step = Callable[[nn.Module, Batch], Tensor]
@@ -92,15 +92,17 @@ class Source:
             isinstance(data, batches.Rows | list | None) for data in (self.data, self.val_data)
         )
 
-    def once(self, key: Any, compute: Callable[[], T]) -> T:
+    def cached(self, key: Any, compute: Callable[[], T]) -> T:
         """The result of `compute`, which is kept for all the tasks that share this source."""
         if key not in self._cache:
             self._cache[key] = compute()
         return self._cache[key]
 
-    def random(self, seed: int = 0, device: torch.device | None = None) -> OwnRandom:
+    def random(self, seed: int = 0, device: torch.device | None = None) -> RandomStream:
         """A stream of random numbers for its code, its loaders included."""
-        return OwnRandom(seed, device or self.place, batches.generators(self.data, self.val_data))
+        return RandomStream(
+            seed, device or self.place, batches.generators(self.data, self.val_data)
+        )
 
     def parts(self, seed: int = 0, device: torch.device | None = None) -> Parts:
         """A fresh copy to train. A module's own weights are those of seed 0.
@@ -123,12 +125,12 @@ class Source:
 
     def probes(self, size: int | None = None) -> list[Batch]:
         """The training batches that frames are taken on. `size` is a batch size for tensors."""
-        return self.once(
+        return self.cached(
             ("probes", size), lambda: self._fixed_batches(self.data, PROBE_EXAMPLES, size)
         )
 
     @cached_property
-    def held_out(self) -> list[Batch]:
+    def validation_batches(self) -> list[Batch]:
         """The validation batches that are scored."""
         if self.val_data is None:
             return []
@@ -138,7 +140,7 @@ class Source:
         """With enough of its data in memory for a study of so many steps, and some held out."""
         if self.is_sample:
             return self
-        return self.once(("sample", steps), lambda: self._take_sample(steps))
+        return self.cached(("sample", steps), lambda: self._take_sample(steps))
 
     def to_bytes(self) -> bytes:
         """Raises an `InputError` that names what cannot be sent to another process."""
@@ -164,7 +166,7 @@ class Source:
     def _take_sample(self, steps: int) -> "Source":
         with self.random().active(), errors_located():
             data, held_out = sampling.sample(self.data, self.val_data, steps * self.accumulated)
-            scored = held_out or batches.some(data, sampling.HELD_ROWS)
+            scored = held_out or batches.fixed_batches(data, sampling.MOST_VALIDATION_EXAMPLES)
         return replace(
             self,
             data=data,
@@ -176,7 +178,7 @@ class Source:
 
     def _fixed_batches(self, data: Data, examples: int, size: int | None = None) -> list[Batch]:
         with self.random().active(), errors_located():
-            chosen = batches.some(data, examples, size)
+            chosen = batches.fixed_batches(data, examples, size)
         are_pairs = all(isinstance(batch, list | tuple) and len(batch) == 2 for batch in chosen)
         if isinstance(self.step, Supervised) and not are_pairs:
             raise InputError(

@@ -16,7 +16,6 @@ from actlab.private_torch import version
 from actlab.recording import Wiring
 from actlab.tasks import batches, devices
 from actlab.tasks.call_log import CallLog, FirstInput, WrittenLoss
-from actlab.tasks.isolation import errors_located
 from actlab.tasks.places import (
     CallRole,
     FunctionPlace,
@@ -25,6 +24,7 @@ from actlab.tasks.places import (
     roles_of,
 )
 from actlab.tasks.source import Parts, Source
+from actlab.tasks.user_code import errors_located
 
 
 @dataclass(eq=False)
@@ -61,7 +61,7 @@ class Survey:
 
 def survey(source: Source) -> Survey:
     """The survey of a source. It is made once, and shared by all the tasks that have it."""
-    return source.once("survey", lambda: _make_survey(source))
+    return source.cached("survey", lambda: _make_survey(source))
 
 
 def _make_survey(source: Source) -> Survey:

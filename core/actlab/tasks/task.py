@@ -15,16 +15,16 @@ from torch.optim import Optimizer
 from actlab.capture import ModuleIndex
 from actlab.errors import InputError
 from actlab.isolation.copies import model_copy
-from actlab.probe.optimizers import highest
+from actlab.probe.optimizers import highest_setting
 from actlab.settings.labels import NETWORKS
-from actlab.settings.task import STEPS, TaskSettings
+from actlab.settings.task import DEFAULT_TASK_STEPS, TaskSettings
 from actlab.tasks import batches, devices
 from actlab.tasks.copies import OptimizerCopy, for_training
 from actlab.tasks.edits.edit import Edit, EditedParts, refuse
 from actlab.tasks.edits.table import STRUCTURAL, edit_of
-from actlab.tasks.isolation import OwnRandom, errors_located
 from actlab.tasks.source import Source, Step, Supervised
 from actlab.tasks.survey import survey
+from actlab.tasks.user_code import RandomStream, errors_located
 
 CPU = torch.device("cpu")
 MakeOptimizer = Callable[[list[Tensor]], Optimizer]
@@ -49,7 +49,7 @@ class Task(TaskSettings):
         data: Iterable[Any],
         loss: Callable[[Any, Any], Tensor] | None = None,
         optimizer: Optimizer | MakeOptimizer = torch.optim.Adam,
-        steps: int = STEPS,
+        steps: int = DEFAULT_TASK_STEPS,
         *,
         step: Step | None = None,
         val_data: Iterable[Any] | None = None,
@@ -115,7 +115,7 @@ class Task(TaskSettings):
         return parts
 
     @contextmanager
-    def running(self, random: OwnRandom | None = None) -> Iterator[None]:
+    def running(self, random: RandomStream | None = None) -> Iterator[None]:
         """The context in which the user's code runs.
 
         It has its own random numbers, by default from the start of the seed's. Its errors name
@@ -138,7 +138,7 @@ class Task(TaskSettings):
         self.edit()
         structural = {name: value for name, value in self.changes.items() if name in STRUCTURAL}
         if structural:
-            self.source.once(tuple(structural.items()), lambda: self._try_one_batch(structural))
+            self.source.cached(tuple(structural.items()), lambda: self._try_one_batch(structural))
         return self
 
     def trained(self, weights: dict[str, np.ndarray]) -> nn.Module:
@@ -222,7 +222,7 @@ def _written_settings(source: Source) -> dict[str, Any]:
     name = type(parts.model).__name__
     if name in NETWORKS:  # or it would be taken for the built-in network of that name
         name += " model"
-    return {"network": name, "written_lr": highest(parts.optimizer, "lr")}
+    return {"network": name, "written_lr": highest_setting(parts.optimizer, "lr")}
 
 
 def _fuse_adam(optimizer: Optimizer) -> None:

@@ -29,21 +29,25 @@ class TaskTraining(Loop[Task]):
     """Trains a copy of a task's model, as the only member of a `Loop`.
 
     Warm-up and clipping are not in this loop: they are hooks that the task's lines have put on
-    the optimizer. A `bare` training is only wanted for its verdict, and keeps no weights.
+    the optimizer. A `verdict_only` training is only wanted for its verdict, and keeps no weights.
     """
 
-    def __init__(self, task: Task, *, frames: int | None = None, bare: bool = False) -> None:
+    def __init__(
+        self, task: Task, *, frames: int | None = None, verdict_only: bool = False
+    ) -> None:
         schedule = frame_steps(task.steps, max(2, frames or task_frames(task.steps)))
         self._member = Member(task.check(), Recording())
         super().__init__([self._member], schedule)
         self._task = task
         self._device = task.place
-        self._verdict_only = bare
+        self._verdict_only = verdict_only
         self._step = 0
         self._random = task.source.random(task.seed, task.place)
         with self._working():
             self._parts = task.parts()
-            self._evaluator = Evaluator(task, self._parts, self._member.recording, bare=bare)
+            self._evaluator = Evaluator(
+                task, self._parts, self._member.recording, verdict_only=verdict_only
+            )
         self._batches = batches.stream(task.source.data, task.seed, task.batch_size)
         if survey(task.source).overwrites_batch:
             self._batches = map(batches.copied, self._batches)
@@ -68,7 +72,7 @@ class TaskTraining(Loop[Task]):
             weights[name] = value.cpu().numpy().copy()
         return weights
 
-    def rehearse(self, seconds: float) -> dict[str, float] | None:
+    def train_without_frames(self, seconds: float) -> dict[str, float] | None:
         """Train for up to so many seconds without taking frames.
 
         Returns the validation figures once training has ended, and until then None.
@@ -81,7 +85,9 @@ class TaskTraining(Loop[Task]):
                 if time.monotonic() > deadline:
                     return None
             source = self._task.source
-            copies = map(batches.copied, source.held_out)  # the model may overwrite its input
+            copies = map(
+                batches.copied, source.validation_batches
+            )  # the model may overwrite its input
             return validate(self._parts, source, (batches.moved(b, self._device) for b in copies))
 
     def _working(self) -> AbstractContextManager[None]:

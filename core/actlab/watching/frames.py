@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 from actlab.probe import batches
 from actlab.probe.checks import LoopChecks
 from actlab.probe.firing import Firing
-from actlab.probe.optimizers import highest
-from actlab.probe.recorder import Log, Recorder
+from actlab.probe.optimizers import highest_setting
+from actlab.probe.recorder import LoggedValues, Recorder
 from actlab.probe.sampler import Sampler
 from actlab.probe.updates import UpdateMeter
 from actlab.probe.window import Window
@@ -31,7 +31,7 @@ class FrameMaker:
         self, recording: Recording, sampler: Sampler, checks: LoopChecks, every: int | None
     ) -> None:
         self.schedule = Schedule(recording.setup.steps, every)
-        self.log = Log()
+        self.log = LoggedValues()
         self.firing = Firing()
         self._sampler = sampler
         self._index = sampler.index
@@ -57,7 +57,7 @@ class FrameMaker:
 
     @property
     def are_waiting(self) -> bool:
-        return bool(self._recorder.held)
+        return bool(self._recorder.waiting_windows)
 
     def note(self, *sentences: str) -> None:
         """Name something that could not be observed."""
@@ -104,15 +104,15 @@ class FrameMaker:
         self._refresh_baselines(last=last)
         window.task.add(self._baselines)
         for name in ("lr", "weight_decay"):
-            window.task.add({name: highest(optimizer, name) if optimizer else math.nan})
+            window.task.add({name: highest_setting(optimizer, name) if optimizer else math.nan})
         if window.batches:
-            self._weight_names = window.weights
+            self._weight_names = window.weight_names
         else:
             window.unobserved["No training pass through the model was seen before a step."] = None
         window, self.schedule.plan = self._share_with_ranks(window, next_plan)
         self.firing.judge(window, last=last)
         self.log.give(window, everything=last)
-        self._recorder.held.append(window)
+        self._recorder.waiting_windows.append(window)
 
     def _refresh_baselines(self, *, last: bool) -> None:
         count = self.schedule.windows
@@ -124,15 +124,15 @@ class FrameMaker:
     def _share_with_ranks(self, window: Window, next_plan: Plan) -> tuple[Window, Plan]:
         if self._ranks and self.schedule.windows == 1:
             if self._sampler.distributed:
-                self._ranks.gather()
+                self._ranks.find_watched_ranks()
             else:
                 self._ranks = None  # each process trains a model of its own
         return self._ranks.share(window, next_plan) if self._ranks else (window, next_plan)
 
     def log_to_latest_window(self) -> None:
         """There will be no later window for the values that were logged last."""
-        if self._recorder.held:
-            self.log.give(self._recorder.held[-1])
+        if self._recorder.waiting_windows:
+            self.log.give(self._recorder.waiting_windows[-1])
 
     def can_release(self, step: int) -> bool:
         return self.are_waiting and self._recorder.is_settled(step)

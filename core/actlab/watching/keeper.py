@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from actlab.capture import ModuleIndex
 from actlab.errors import InputError
 from actlab.isolation.copies import model_copy
-from actlab.probe.optimizers import highest
+from actlab.probe.optimizers import highest_setting
 from actlab.probe.replay import Batch, CallGraph
 from actlab.tasks.batches import size_of
 from actlab.tasks.copies import OptimizerCopy
@@ -97,7 +97,7 @@ class Keeper:
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         """Its settings are kept from when the learning rate is highest, and not from a warm-up."""
-        lr = highest(optimizer, "lr")
+        lr = highest_setting(optimizer, "lr")
         lr_has_changed = self._highest_lr not in (None, lr)
         self._has_schedule |= lr_has_changed or "initial_lr" in optimizer.param_groups[0]
         if self._index is None or self._starting_model is None:

@@ -46,7 +46,7 @@ class Replay:
             window = self._fill_window(newest_first)
             self._add_loss_change(window)
             if firing:
-                firing.count(window, self._probe.layers_in(firing.calls(self._probe.model)))
+                firing.recount(window, self._probe.layers_in(firing.calls(self._probe.model)))
         return window
 
     def got_worse(self, window: Window) -> bool:
@@ -64,7 +64,7 @@ class Replay:
         doubtful: list[tuple[Batch, Window]] = []
         for batch in newest_first:
             is_newest = window.batches == 0
-            detail = Detail(gradients=is_newest, rank=is_newest, skipped=window.full)
+            detail = Detail(gradients=is_newest, rank=is_newest, skipped=window.full_layers)
             replayed = self._replay(batch, detail)
             doubtful.append((batch, replayed))
             if not self._has_got_worse(batch, replayed, window):

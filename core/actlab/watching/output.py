@@ -130,4 +130,4 @@ def _rendered(run: Run) -> dict[str, str]:
     """Return the report by MIME type, as IPython's `display` takes it."""
     from actlab.report import html  # the charts take half a second to import
 
-    return {"text/html": html.embedded(html.page(run)), "text/plain": repr(run)}
+    return {"text/html": html.notebook_iframe(html.page(run)), "text/plain": repr(run)}

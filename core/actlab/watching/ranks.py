@@ -56,7 +56,7 @@ class Ranks:
     def leads(self) -> bool:
         return self._members[0] == self._rank
 
-    def gather(self) -> None:
+    def find_watched_ranks(self) -> None:
         """Find out which ranks are watched.
 
         Call it after a backward pass. That makes the ranks wait for each other, so every watched

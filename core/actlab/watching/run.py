@@ -19,7 +19,7 @@ from actlab.errors import InputError
 from actlab.probe.optimizers import parameters_of
 from actlab.recording import Recording, Setup, Status
 from actlab.run import Run
-from actlab.settings.task import STEPS
+from actlab.settings.task import DEFAULT_TASK_STEPS
 from actlab.store import home
 from actlab.tasks.task import Task
 from actlab.watching import output
@@ -199,7 +199,7 @@ class WatchedRun(Run):
         if self._task is None:
             steps, planned = self._final_step, self.recording.setup.steps
             if planned or self.status != "finished":  # it may have been meant to go on
-                steps = max(steps, planned or STEPS)
+                steps = max(steps, planned or DEFAULT_TASK_STEPS)
             self._task = Task.of(self._keeper.source()).replace(steps=min(steps, MOST_TASK_STEPS))
         return self._task
 

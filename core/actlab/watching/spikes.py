@@ -5,7 +5,7 @@ import math
 import torch
 
 from actlab.capture import ModuleIndex
-from actlab.capture.tensors import local, subsample
+from actlab.capture.tensors import local_part, strided_view
 
 READ_ENTRIES = 1 << 16  # of a larger gradient, evenly spaced rows stand for the rest
 SPIKE_FACTOR = 10.0  # times the largest gradient so far
@@ -46,7 +46,7 @@ class SpikeDetector:
         gradient = None if weight is None else weight.grad
         if gradient is None or gradient.is_sparse:
             return False
-        size = torch.linalg.vector_norm(subsample(local(gradient), READ_ENTRIES)).item()
+        size = torch.linalg.vector_norm(strided_view(local_part(gradient), READ_ENTRIES)).item()
         if math.isnan(size):
             size = math.inf  # no later reading is larger, so it counts only once
         self._follow_level(size)

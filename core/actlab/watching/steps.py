@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from actlab.capture.tensors import local, subsample
+from actlab.capture.tensors import local_part, strided_view
 from actlab.private_torch import version
 from actlab.private_torch.hooks import is_inside_step_of, is_skipped_by_scaler, step_listeners
 from actlab.probe.optimizers import parameters_of
@@ -154,4 +154,4 @@ class StepCounter:
     def _sample_hand_weight(self) -> Tensor:
         """It is looked up by name, since an update by hand may replace the parameter."""
         weight = attrgetter(self._hand_weight_name)(self._model)
-        return subsample(local(weight), COMPARED_WEIGHTS).nan_to_num()
+        return strided_view(local_part(weight), COMPARED_WEIGHTS).nan_to_num()

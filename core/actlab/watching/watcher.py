@@ -170,7 +170,7 @@ class Watcher(SamplerListener):
         self._steps.look_for_update_by_hand()
         self._latest_arguments = args, kwargs
         if self.frames.firing.sparse:
-            self.frames.firing.keep(args, kwargs)
+            self.frames.firing.keep_input(args, kwargs)
 
     def before_backward(self) -> None:
         self.frames.measure_update_after(self.step)
@@ -264,7 +264,7 @@ class Watcher(SamplerListener):
             return
         has_diverged = self.frames.release(self.step, self._steps.optimizer)
         objective = self._checks.objective
-        if self._checks.shared:
+        if self._checks.has_second_optimizer:
             self.keeper.give_up("several optimizers train it")
         if objective in ("adversarial", "reinforcement") and self._steps.optimizer:
             self.keeper.give_up(f"in {objective} training, its own answers make its data")

@@ -45,7 +45,7 @@ class Board:
     def later_rows(self) -> None:
         """Draw the other charts, and then the findings, whose growing list would move them."""
         draws: list[Callable[[], None]] = [
-            partial(self._draw_later_row, number) for number in range(board.LATER_ROWS)
+            partial(self._draw_later_row, number) for number in range(board.MAX_LATER_ROWS)
         ]
         draws.append(self._draw_findings)
         for number, (draw, seconds) in enumerate(zip(draws, LATER_ROW_SECONDS, strict=True)):
@@ -57,15 +57,15 @@ class Board:
     def _state(self) -> object:
         return self._state_with(self._choose_first_row())  # choosing also reads the new frames
 
-    def _state_with(self, first_row: board.Names) -> object:
+    def _state_with(self, first_row: board.ChartNames) -> object:
         live_state = self._live_state()
         return (live_state, first_row) if live_state else False
 
-    def _choose_first_row(self) -> board.Names:
+    def _choose_first_row(self) -> board.ChartNames:
         shown = self._get_frame()
         if shown is None:
             return ()
-        return board.leading(shown.run.recording.setup, shown.run.diagnosis)
+        return board.first_row_names(shown.run.recording.setup, shown.run.diagnosis)
 
     def _draw_first_screen(self, under_verdict: Callable[[], None] | None) -> None:
         shown = self._get_frame()
@@ -80,7 +80,7 @@ class Board:
             with st.container():
                 under_verdict()
         if self._first_row and run.recording.setup.layers:
-            recording, note_on_layers = selection.drawn(run, self._layer_search)
+            recording, note_on_layers = selection.layers_to_chart(run, self._layer_search)
             if note_on_layers:
                 st.caption(note_on_layers)
             view = View(recording, frame_index, outlined=not recording.setup.inspected)
@@ -91,7 +91,7 @@ class Board:
         shown = self._get_frame()
         if shown is None:
             return
-        recording, _ = selection.drawn(shown.run, self._layer_search)
+        recording, _ = selection.layers_to_chart(shown.run, self._layer_search)
         view = View(recording, shown.frame_index)
         rows = board.later_rows(view, self._first_row)
         if number < len(rows):
@@ -111,7 +111,7 @@ def _draw_units(view: View) -> None:
     """Draw the map of all units, and beside it the unit that was last clicked."""
     clicked = show.last_clicked("units", units.SELECTION)
     if clicked:  # perhaps in an earlier run, of a larger network
-        layer = min(int(clicked["layer"]), len(view.numbers) - 1)
+        layer = min(int(clicked["layer"]), len(view.layer_numbers) - 1)
         unit = min(int(clicked["unit"]), int(view.recording.sizes[layer]) - 1)
         view = replace(view, layer=layer, unit=unit)
     if view.recording.setup.inspected:  # an inspected model has no history

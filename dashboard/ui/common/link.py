@@ -10,7 +10,8 @@ import streamlit as st
 
 from actlab.data import BUILT_IN
 from actlab.errors import InputError
-from actlab.settings.experiment import SETTINGS, Experiment, parse_setting, unknown
+from actlab.settings.experiment import SETTINGS, Experiment, unknown_setting_message
+from actlab.settings.parsing import parse_setting
 from actlab.settings.task import AnySettings, TaskSettings
 from ui.common import networks, uploads
 from ui.common.tab import Tab
@@ -78,7 +79,7 @@ def _apply(tab: Tab, page: str, link: dict[str, str]) -> None:
     choices.setdefault("view", "side")  # a link that names no view is of runs side by side
     tab.choices_by_page[page] = choices
 
-    complaints = [unknown(name) for name in link if name not in KNOWN_PARAMETERS]
+    complaints = [unknown_setting_message(name) for name in link if name not in KNOWN_PARAMETERS]
     if complaints:
         listed = "; ".join(complaints[:MOST_UNKNOWN_NAMED])
         tab.link_error = f"Part of this link was left out. {listed}"

@@ -65,7 +65,7 @@ def _dialog(tab: Tab, experiment: Experiment) -> None:
         show.problem(error)
         return
 
-    summary = " ".join([f"{path.name}:", tables.reading(preview), *preview.notes])
+    summary = " ".join([f"{path.name}:", tables.describe_file(preview), *preview.notes])
     show.part("notice", summary, "note")
     if st.button("Train on it", type="primary"):
         tab.use(experiment.replace(dataset=path, **reading, loss="auto", events=()))

@@ -40,7 +40,8 @@ def values_as_written(experiment: AnySettings) -> dict[str, Any]:
     if not isinstance(experiment, TaskSettings):
         return {}
     values: dict[str, Any] = {
-        name: AS_WRITTEN if name in grid.NAMED or name == "bias" else None for name in CHANGES
+        name: AS_WRITTEN if name in grid.NAMED_VALUES or name == "bias" else None
+        for name in CHANGES
     }
     return values | {
         "lr": experiment.written_lr,
@@ -70,8 +71,8 @@ def draw(experiment: AnySettings, name: str, value: Any, *, key: str, disabled: 
         st.select_slider(options=options, value=value, format_func=labels.show, **common)
     elif isinstance(value, bool):
         st.toggle(value=value, **common)
-    elif name in grid.NAMED:
-        options = [*extra_options, *grid.NAMED[name], value]
+    elif name in grid.NAMED_VALUES:
+        options = [*extra_options, *grid.NAMED_VALUES[name], value]
         _list_box(name, options, value, accept_new_options=setting.typed, **common)
     elif setting.typed:
         st.text_input(value=value, placeholder=placeholder, **common)

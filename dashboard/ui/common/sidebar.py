@@ -10,7 +10,8 @@ from typing import Any
 import streamlit as st
 
 from actlab.errors import InputError
-from actlab.settings.experiment import Experiment, parse_setting
+from actlab.settings.experiment import Experiment
+from actlab.settings.parsing import parse_setting
 from actlab.settings.task import AnySettings
 from ui.common import networks, own_data, setting_controls, show, uploads
 from ui.common.tab import Tab

@@ -19,7 +19,7 @@ from actlab import data
 from actlab.data.files import IDX_NAME
 from actlab.errors import InputError
 from actlab.store import home
-from actlab.store.folder import Reader, write_whole
+from actlab.store.folder import FolderReader, write_whole
 
 KEPT_SECONDS = 24 * 3600  # for an upload that no run uses
 MOST_LISTED = 20  # in the sidebar's Data control
@@ -111,7 +111,7 @@ def _delete_unused() -> None:
     with suppress(InputError, OSError):  # if a run cannot be read, it may need any of them
         names_in_use: set[str] = set()
         for run_folder in home.folders("runs") + home.folders("lab"):
-            experiment = Reader(run_folder).header().experiment
+            experiment = FolderReader(run_folder).header().experiment
             if experiment:
                 names_in_use.update(Path(experiment.dataset).parts)
         for folder in old_folders:

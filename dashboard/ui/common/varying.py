@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import streamlit as st
 
 from actlab.settings.experiment import SETTINGS
-from actlab.settings.grid import NAMED, RANGES, parse_values
+from actlab.settings.grid import NAMED_VALUES, RANGES, parse_values
 from actlab.settings.labels import label
 from actlab.settings.task import TaskSettings
 from ui.common import show
@@ -58,7 +58,7 @@ def switch(tab: Tab, name: str, heading: str, labels: Mapping[str, str]) -> str:
 
 def setting(tab: Tab, name: str, heading: str, default: str) -> str:
     """Let the user choose which setting to vary."""
-    variable = [offered for offered in tab.experiment.offered if offered in RANGES | NAMED]
+    variable = [offered for offered in tab.experiment.offered if offered in RANGES | NAMED_VALUES]
     return list_box(tab, name, heading, variable, default, format_func=title_of, width=150)
 
 
@@ -71,14 +71,14 @@ def values(tab: Tab, name: str, setting: str, default: str, heading: str = "Valu
     initial_text = tab.choices.pop(name, default)
     text = tab.choices.setdefault(name_for_setting, initial_text)
     key = tab.key(name_for_setting)
-    if setting not in NAMED:
+    if setting not in NAMED_VALUES:
         typed = st.text_input(heading, text, key=key, help=RANGE_HELP)
         return remember(tab, name_for_setting, typed)
 
     previous = parse_values(setting, text)
     chosen = st.multiselect(
         heading,
-        options=list(dict.fromkeys([*NAMED[setting], *previous])),
+        options=list(dict.fromkeys([*NAMED_VALUES[setting], *previous])),
         default=previous,
         format_func=partial(label, setting),
         key=key,

@@ -14,10 +14,10 @@ from actlab.errors import InputError
 from actlab.jobs.client import Job
 from actlab.report import export, html, scorecard
 from actlab.run import Run
-from actlab.settings.grid import MAX_COMPARED, Grid, parse_values, usual
+from actlab.settings.grid import MAX_COMPARED, Grid, parse_values, usual_values
 from actlab.settings.labels import label
 from actlab.settings.schedule import COMPARED_FRAMES, frame_steps
-from actlab.settings.stress import ACTIVATIONS
+from actlab.settings.stress import DEFAULT_ACTIVATIONS
 from actlab.store import home
 from ui.common import browser, exports, link, scrubber, show, sidebar, studies, varying
 from ui.common.tab import Tab
@@ -70,9 +70,9 @@ def _choose(tab: Tab, top_toolbar: DeltaGenerator, toolbar: DeltaGenerator) -> S
     with top_toolbar:
         setting = varying.setting(tab, "vary", "Compare", default="activation")
         if setting == "activation":
-            default_values = ", ".join(ACTIVATIONS)
+            default_values = ", ".join(DEFAULT_ACTIVATIONS)
         else:
-            default_values = usual(setting, DEFAULT_VALUE_COUNT)
+            default_values = usual_values(setting, DEFAULT_VALUE_COUNT)
         values = varying.values(tab, "values", setting, default_values)
         seeds = varying.seed_count(
             tab,

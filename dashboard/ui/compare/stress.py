@@ -8,7 +8,7 @@ from actlab.jobs.client import Job
 from actlab.report import html
 from actlab.report.stress import FORMATS, Stress
 from actlab.settings.grid import parse_values
-from actlab.settings.stress import ACTIVATIONS, SEEDS, StressGrid
+from actlab.settings.stress import DEFAULT_ACTIVATIONS, SEEDS, StressGrid
 from ui.common import browser, exports, link, show, sidebar, studies, varying
 from ui.common.tab import Tab
 
@@ -18,7 +18,7 @@ EXPORT_LABELS = {".html": "Report (HTML)", ".csv": "Table (CSV)", ".json": "Resu
 def page(tab: Tab, toolbar: DeltaGenerator, settings_error: str | None) -> None:
     with toolbar:
         activations = varying.values(
-            tab, "activations", "activation", ", ".join(ACTIVATIONS), heading="Activations"
+            tab, "activations", "activation", ", ".join(DEFAULT_ACTIVATIONS), heading="Activations"
         )
         seeds = varying.seed_count(tab, "stress_seeds", default=SEEDS)
     error_message = settings_error or studies.error_message(tab.jobs.get("stress"))

@@ -4,7 +4,7 @@ import streamlit as st
 
 from actlab.charts import guide as charts
 from actlab.guide.claims import Claim
-from actlab.guide.results import Result
+from actlab.guide.results import ClaimResult
 from actlab.jobs.client import Job
 from actlab.settings.experiment import Experiment
 from ui.common import link, show
@@ -52,7 +52,7 @@ def _result(tab: Tab, name: str, job: Job) -> None:
         return
     if not job.results:
         return
-    result = Result(**job.results)
+    result = ClaimResult(**job.results)
     text_column, chart_column = st.columns(2, gap="medium")
     with text_column:
         markup.part("result", result)
@@ -66,7 +66,7 @@ def _result(tab: Tab, name: str, job: Job) -> None:
         show.chart(f"claim_{name}", design, plot.points)
 
 
-def _lab_buttons(tab: Tab, name: str, result: Result) -> None:
+def _lab_buttons(tab: Tab, name: str, result: ClaimResult) -> None:
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         st.caption("Open in the Lab:", width="content")
         for label, settings in result.experiments.items():

@@ -67,7 +67,7 @@ def _ranking(lab: Lab, tried_run: Run) -> None:
 
     fixes = tried_run.fixes
     applied_label = lab.applied_fix.label if lab.applied_fix else None
-    table = html.part("fixes", tables.fixes(fixes), fixes, applied_label)
+    table = html.part("fixes", tables.fix_table(fixes), fixes, applied_label)
     clicked_label = browser.clickable_html("fixes", table)
     if clicked_label:
         for fix in fixes:

@@ -10,7 +10,7 @@ from typing import Any
 from actlab.errors import InputError
 from actlab.jobs.client import Job
 from actlab.run import Run, load
-from actlab.settings.experiment import Event
+from actlab.settings.fields import Event
 from actlab.settings.schedule import FRAME_SECONDS
 from actlab.settings.task import AnySettings
 from actlab.store import home

@@ -11,7 +11,7 @@ from actlab.jobs.client import Job
 from actlab.report import export
 from actlab.settings.activations import ACTIVATIONS
 from actlab.settings.experiment import Experiment
-from actlab.settings.grid import COUNT, Grid, parse_values, usual
+from actlab.settings.grid import DEFAULT_RANGE_COUNT, Grid, parse_values, usual_values
 from actlab.settings.labels import label
 from ui.common import exports, studies, varying
 from ui.common.tab import Tab
@@ -52,12 +52,16 @@ class MapChoices:
 
 def choose(tab: Tab, axes_bar: DeltaGenerator, toolbar: DeltaGenerator) -> MapChoices:
     """Draw the controls in their two rows, and return their values."""
-    count = COUNT if isinstance(tab.experiment, Experiment) else VALUES_PER_AXIS_FOR_A_TASK
+    count = (
+        DEFAULT_RANGE_COUNT
+        if isinstance(tab.experiment, Experiment)
+        else VALUES_PER_AXIS_FOR_A_TASK
+    )
     with axes_bar:
         across = varying.setting(tab, "across", "Across", default="lr")
-        across_values = varying.values(tab, "across_values", across, usual(across, count))
+        across_values = varying.values(tab, "across_values", across, usual_values(across, count))
         up = varying.setting(tab, "up", "Up", default="init_scale")
-        up_values = varying.values(tab, "up_values", up, usual(up, count))
+        up_values = varying.values(tab, "up_values", up, usual_values(up, count))
     with toolbar:
         colour = varying.switch(tab, "colour", "Colour by", phase.COLOURINGS)
         beside = _second_activation(tab, disabled="activation" in (across, up))

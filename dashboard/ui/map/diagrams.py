@@ -40,7 +40,9 @@ def draw(tab: Tab, choices: MapChoices, grid: Grid, job: Job) -> None:
         if clicked:
             studies.open_cell(tab, grid, job, int(clicked["cell"]))
 
-    show.part("key", _verdict_key(outcomes) if choices.colour == "verdict" else phase.SPECIAL)
+    show.part(
+        "key", _verdict_key(outcomes) if choices.colour == "verdict" else phase.OFF_SCALE_COLOURS
+    )
 
 
 def _headings(choices: MapChoices, grid: Grid) -> list[str]:

@@ -12,7 +12,7 @@ from actlab.errors import InputError
 from actlab.report import tables
 from actlab.run import Run, load
 from actlab.store import format, home
-from actlab.store.folder import Reader, has_writer, write_whole
+from actlab.store.folder import FolderReader, has_writer, write_whole
 from ui.common.tab import Tab
 from ui.runs.entries import SORT_KEYS, RunEntry, entry_for
 
@@ -128,7 +128,7 @@ def keep(run: Run) -> Path:
     frames = files[format.FRAMES]
     for folder in home.folders():
         with suppress(InputError, OSError):
-            if Reader(folder).header().created != run.created:
+            if FolderReader(folder).header().created != run.created:
                 continue
             # Frames are only ever appended, so the shorter copy is the start of the longer.
             kept_frames = (folder / format.FRAMES).read_bytes()

@@ -84,7 +84,7 @@ def _layer_search_box(run_id: str) -> str:
 
 def _layer_table(run: Run, layer_search: str, live_state: Callable[[], object]) -> None:
     def draw() -> None:
-        show.part("table", tables.layers(run, layer_search))
+        show.part("table", tables.layer_table(run, layer_search))
 
     with st.container(border=True):
         show.title("layers", "What is in each layer?", "In the last frame.")
@@ -94,7 +94,7 @@ def _layer_table(run: Run, layer_search: str, live_state: Callable[[], object]) 
 def _fixes(run: Run) -> None:
     with st.container(border=True):
         show.title("fixes", "Which fix works?", tables.conclusion(run.fixes))
-        show.part("table", tables.fixes(run.fixes))
+        show.part("table", tables.fix_table(run.fixes))
         code = tables.best_code(run.fixes)
         if code:
             st.code(code, language="python", wrap_lines=True)

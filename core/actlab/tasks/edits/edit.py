@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from actlab.errors import InputError
-from actlab.tasks.isolation import PASTED_LINES
 from actlab.tasks.source import Parts, Supervised
+from actlab.tasks.user_code import PASTED_LINES
 
 
 @dataclass(frozen=True)

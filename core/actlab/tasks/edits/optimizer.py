@@ -3,7 +3,7 @@
 from torch.optim import Optimizer
 
 from actlab.engine.optimizers import OPTIMIZERS
-from actlab.probe.optimizers import highest
+from actlab.probe.optimizers import highest_setting
 from actlab.settings.task import TaskSettings
 from actlab.tasks.edits.edit import EditedParts, Lines, refuse
 from actlab.tasks.edits.lines import number
@@ -49,7 +49,7 @@ def optimizer(task: TaskSettings, survey: Survey) -> Lines:
     chosen = OPTIMIZERS[task.optimizer or ""]
     decay = task.weight_decay
     if decay is None:
-        decay = highest(survey.optimizer, "weight_decay")
+        decay = highest_setting(survey.optimizer, "weight_decay")
     options = chosen.options(task.rate, decay)
     return [chosen.code(**{name: number(value) for name, value in options.items()})]
 

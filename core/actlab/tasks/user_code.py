@@ -45,7 +45,7 @@ class GeneratorStates:
     accelerator: Tensor | None
 
 
-class OwnRandom:
+class RandomStream:
     """A stream of random numbers that stands in for every global one while it is `active`.
 
     It goes on from one activation to the next, so a training can be paused while others run.
