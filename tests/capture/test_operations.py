@@ -53,3 +53,36 @@ def test_every_row_names_an_operation_of_torch():
     names = {name.strip("_") for home in homes for name in dir(home)}
     names.add(F.logsigmoid.__name__)
     assert operations.OPERATIONS.keys() - names == {"grouped_mm_fallback"}  # of `transformers`
+
+
+def squared_in_place(a):
+    h = a.relu().clone()
+    h **= 2
+    return h
+
+
+@pytest.mark.parametrize(
+    ("spelling", "usual"),
+    [
+        (lambda a: a.swapdims(0, 1).relu().swapdims(0, 1), torch.relu),
+        (lambda a: a.expand(5, 8).relu().broadcast_to(5, 8), torch.relu),
+        (lambda a: a.half().relu().float(), torch.relu),
+        (lambda a: a.bfloat16().double().relu().type(torch.float32), torch.relu),
+        (lambda a: a.cpu().relu().type_as(a), torch.relu),
+        (lambda a: F.feature_alpha_dropout(a.relu()), torch.relu),
+        (lambda a: torch.concatenate([a, a]).relu(), lambda a: torch.cat([a, a]).relu()),
+        (lambda a: torch.hstack([a]).relu(), lambda a: torch.cat([a], 1).relu()),
+        (squared_in_place, lambda a: a.relu().square()),
+        (lambda a: a.divide(a.absolute() + 1), lambda a: a / (a.abs() + 1)),
+        (lambda a: a.subtract(a.clamp_max(0)), lambda a: a - a.clamp(max=0)),
+        (lambda a: a * a.greater(0), lambda a: a * (a > 0)),
+        (lambda a: a.negative().arctan(), lambda a: a.neg().atan()),
+    ],
+)
+def test_other_spellings_give_the_same_layer(spelling, usual):
+    def described(between):
+        setup = actlab.inspect(Net(between), torch.randn(5, 4)).recording.setup
+        (layer,) = setup.layers
+        return layer.activation, layer.units, layer.curve.segments, layer.wiring, setup.unobserved
+
+    assert described(spelling) == described(usual)

@@ -47,7 +47,7 @@ def measure_attention(current: ForwardPass, call: Call, path: str) -> None:
     padding = current.padding.mask
     try:
         with torch.no_grad():
-            reduced = _reduce(call, current.examples_at_entry, padding)
+            reduced = _reduce(call, current.layout.examples, padding)
     except (RuntimeError, TypeError, ValueError, IndexError, AttributeError):
         # Fused attention also accepts subclasses of Tensor, which may support nothing else.
         place = path or "the model"

@@ -56,7 +56,10 @@ class ActivationTracker:
         activation = sites.of_function(call.name, call.func, call.args, call.kwargs)
         if activation is None:
             return None
-        return self._recorder.describe(activation, tensor, place, copy=in_place)
+        pre = self._recorder.describe(activation, tensor, place, copy=in_place)
+        if pre and call.name == "prelu":
+            return _with_slopes(pre, call.argument(1, "weight"))
+        return pre
 
     def before_overwrite(self, tensor: Tensor, *, by_nonlinear_call: bool) -> None:
         """Save what will still be needed of a tensor that a call is about to change in place."""
@@ -217,3 +220,12 @@ class ActivationTracker:
         for call in expression.activation_calls:
             if call.pre.activation.curve.high < math.inf:
                 self._pass.gates.add(call.pre.site)
+
+
+def _with_slopes(pre: PreActivation, weight: Tensor) -> PreActivation:
+    """Give a PReLU its true slopes. Its curve is that of their mean, and is only for drawing."""
+    slopes = weight.detach().flatten()
+    if pre.values.ndim > 2:  # there is one slope for each place along axis 1, or one for all
+        slopes = slopes.view(-1, *[1] * (pre.values.ndim - 2))
+    activation = replace(pre.activation, function=lambda x: x.where(x > 0, x * slopes))
+    return replace(pre, activation=activation, slopes=slopes)

@@ -94,6 +94,8 @@ class Finder:
             return
 
         operation = operation_named(call.name)
+        if operation.transposes and place.in_model:
+            self._pass.layout.note_transpose()
         if operation.multiplies and place.in_model:
             product = self._activations.gated_product(inputs)
             if product:

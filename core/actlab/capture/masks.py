@@ -38,7 +38,7 @@ class Mask:
     """The real positions of a batch of sequences."""
 
     real: Tensor  # (examples, positions), true where there is no padding
-    time_first: bool = False  # how to read a tensor that has as many examples as positions
+    time_first: bool = False  # whether the latest attention that it held in was time-first
     doubt: str = ""  # if the mask could not be read, a sentence for the user; `real` is all true
 
     def fits(self, tensor: Tensor, axis: int) -> bool:
@@ -46,19 +46,18 @@ class Mask:
         shape = tuple(self.real.shape)
         return _row_shape(tensor, axis) in (shape, shape[::-1], (self.real.numel(),))
 
-    def real_rows(self, tensor: Tensor, axis: int) -> Tensor | None:
+    def real_rows(self, tensor: Tensor, axis: int, *, time_first: bool) -> Tensor | None:
         """List the real rows of a tensor, numbered as by `as_rows`.
 
         The result is None if all rows are real, or if the mask does not fit the tensor.
+        `time_first` gives the order of the rows where their shape does not show it.
         """
-        row_shape, shape = _row_shape(tensor, axis), tuple(self.real.shape)
-        fits_transposed = len(shape) == 2 and row_shape == shape[::-1]
-        if fits_transposed and (self.time_first or row_shape != shape):
-            rows = self._rows_time_first
-        elif row_shape in (shape, (self.real.numel(),)):
-            rows = self._rows_batch_first
-        else:
+        if not self.fits(tensor, axis):
             return None
+        row_shape, shape = _row_shape(tensor, axis), tuple(self.real.shape)
+        if len(row_shape) > 1 and shape != shape[::-1]:
+            time_first = row_shape != shape
+        rows = self._rows_time_first if time_first else self._rows_batch_first
         return rows.to(tensor.device) if len(rows) < self.real.numel() else None
 
     # `nonzero` waits for the device, so all layers share its result.
@@ -68,7 +67,7 @@ class Mask:
 
     @cached_property
     def _rows_time_first(self) -> Tensor:
-        return self.real.T.flatten().nonzero().flatten()
+        return self.real.transpose(0, -1).flatten().nonzero().flatten()
 
 
 def _row_shape(tensor: Tensor, axis: int) -> tuple[int, ...]:

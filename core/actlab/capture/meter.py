@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from actlab.capture.tensors import flag_rows
 from actlab.measure.device import norm_of, read_nested
 from actlab.measure.heads import HeadStats
-from actlab.measure.layer import GradientStats, LayerStats
+from actlab.measure.layer import FLAT, OFF, ZERO, GradientStats, LayerStats
 from actlab.measure.reduce import Reduction, gram_of, rank_of, reduce_layers
 from actlab.measure.sampling import RowReservoir, sample_stack_rows
 from actlab.recording import Curve
@@ -47,7 +48,7 @@ class _GradientNorms(NamedTuple):
     key: Hashable
     norm: Tensor
     entries: int
-    unit_norm: Tensor
+    unit_norm: Tensor  # NaN if it is not known where the examples lie
     unit_entries: int
 
 
@@ -65,6 +66,7 @@ class Meter:
         self._waiting: dict[Hashable, _WaitingLayer] = {}
         self._waiting_entries = 0
         self._rank_samples: dict[Hashable, RowReservoir] = {}
+        self._counts: dict[Hashable, Tensor] = {}  # see `add_counts`
         self._gradients: list[_GradientNorms] = []
         self._heads: list[tuple[str, Tensor]] = []
 
@@ -80,24 +82,36 @@ class Meter:
         if self._waiting_entries > MOST_WAITING:
             self._reduce_waiting()
 
+    def add_counts(self, key: Hashable, counts: Tensor) -> None:
+        """Count a rectifier's regions without its curve, since each unit has a curve of its own.
+
+        `counts` is (2, units): the rows on which each unit is zero, and those on which it is flat.
+        """
+        self._counts[key] = self._counts.get(key, 0) + counts
+
     def add_gradient(
-        self, key: Hashable, gradient: Tensor | None, axis: int, real_rows: Tensor | None = None
+        self,
+        key: Hashable,
+        gradient: Tensor,
+        axis: int,
+        example_axis: int | None,
+        real_rows: Tensor | None,
     ) -> None:
-        """Measure a gradient that has examples along its first axis, and units along `axis`.
+        """Measure a gradient that has units along `axis`, and examples along `example_axis`.
 
         `real_rows` lists the rows that are not padding, numbered as by `as_rows`.
         """
-        if gradient is None:
-            return
-        gradient = gradient.detach()
         entries = gradient.numel()
         if real_rows is not None:
-            gradient = _zero_other_rows(gradient, axis, real_rows)
+            gradient = gradient.where(flag_rows(gradient, axis, real_rows).unsqueeze(axis), 0)
             entries = len(real_rows) * gradient.shape[axis]
         norm = norm_of(gradient)
         unit_totals, unit_norm = gradient, norm
-        position_axes = [dim for dim in range(1, gradient.ndim) if dim != axis % gradient.ndim]
-        if position_axes:
+        if gradient.ndim > 2 and example_axis is None:
+            unit_norm = torch.full_like(norm, math.nan)
+        elif gradient.ndim > 2:
+            kept_axes = example_axis, axis % gradient.ndim
+            position_axes = [dim for dim in range(gradient.ndim) if dim not in kept_axes]
             unit_totals = gradient.sum(position_axes, dtype=torch.float32)
             unit_norm = norm_of(unit_totals)
         self._gradients.append(_GradientNorms(key, norm, entries, unit_norm, unit_totals.numel()))
@@ -112,9 +126,10 @@ class Meter:
     def read(self) -> Readings:
         """Bring everything back, in one transfer from each device."""
         self._reduce_waiting()
-        layer_arrays, gradient_norms, grams, head_arrays = read_nested(
+        layer_arrays, counts, gradient_norms, grams, head_arrays = read_nested(
             [
                 [reduction.tensors for _, reduction in self._reductions],
+                self._counts,
                 [(gradient.norm, gradient.unit_norm) for gradient in self._gradients],
                 {key: gram_of(sample.rows) for key, sample in self._rank_samples.items()},
                 [reduced for _, reduced in self._heads],
@@ -124,8 +139,9 @@ class Meter:
 
         readings = Readings(layers=self._merged_layers(layer_arrays))
         for key in self.codes:
-            # On a few rows, most units of a code are zero, and would pass for copies of each other.
-            readings.layers[key].sample.fill(np.nan)
+            readings.layers[key].forget_pre_activations()
+        for key, (zero_rows, flat_rows) in counts.items():
+            readings.layers[key].counts[[ZERO, FLAT, OFF]] = zero_rows, flat_rows, flat_rows
         for key, gram in grams.items():
             readings.layers[key].rank = rank_of(gram)
         for gradient, (norm, unit_norm) in zip(self._gradients, gradient_norms, strict=True):
@@ -180,12 +196,6 @@ class Meter:
             self._reduce(keys, pre, out, first.curve, first.exact_zeros)
         self._waiting = {}
         self._waiting_entries = 0
-
-
-def _zero_other_rows(tensor: Tensor, axis: int, rows: Tensor) -> Tensor:
-    row_shape = tensor.movedim(axis, -1).shape[:-1]
-    is_kept = rows.new_zeros(row_shape.numel(), dtype=torch.bool).index_fill_(0, rows, True)
-    return torch.where(is_kept.view(row_shape).unsqueeze(axis), tensor, 0)
 
 
 def _square_or_nan(norm: float) -> float:

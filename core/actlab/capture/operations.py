@@ -4,7 +4,7 @@ To support one more operation, add a row to `OPERATIONS`. Its key is the functio
 leading and trailing underscores, so `torch.add`, `Tensor.add_` and `Tensor.__add__` are all "add".
 Its value is one of the common kinds below, or an `Operation` with the traits that apply:
 
-    "swapdims": TRANSPOSE,
+    "adjoint": TRANSPOSE,
     "log2": CURVED,
 
 An operation with no row is still followed. Its result comes from the same weights as its input, but
@@ -109,7 +109,7 @@ CONCATENATION = Operation(changes_unit_count=True, joins=True)
 DROPOUT = Operation(is_dropout=True)
 NORM = Operation(is_norm=True)
 CHANNEL_NORM = replace(NORM, normalises_channels=True, changes_unit_count=True)
-CAST = Operation(is_cast=True)
+CAST = Operation(is_cast=True, is_view=True)
 AFFINE = Operation(is_affine=True)
 ADDITION = replace(AFFINE, stays_linear=True, joins=True)
 MULTIPLICATION = replace(AFFINE, multiplies=True)
@@ -170,17 +170,21 @@ OPERATIONS: dict[str, Operation] = {
     "unflatten": VIEW,
     "squeeze": VIEW,
     "unsqueeze": VIEW,
+    "expand": VIEW,
+    "broadcast_to": VIEW,
     "permute": TRANSPOSE,
     "transpose": TRANSPOSE,
     "movedim": TRANSPOSE,
     "moveaxis": TRANSPOSE,
     "swapaxes": TRANSPOSE,
+    "swapdims": TRANSPOSE,
     "t": TRANSPOSE,
     "T": TRANSPOSE,
     "mT": TRANSPOSE,
     "chunk": SPLIT,
     "unsafe_chunk": SPLIT,
     "split": SPLIT,
+    "split_with_sizes": SPLIT,
     "tensor_split": SPLIT,
     "narrow": SPLIT,
     "unbind": replace(SPLIT, unstacks=True),
@@ -189,17 +193,22 @@ OPERATIONS: dict[str, Operation] = {
     "index_add": LOOKUP,
     "cat": CONCATENATION,
     "concat": CONCATENATION,
+    "concatenate": CONCATENATION,
+    "hstack": CONCATENATION,
     "pixel_shuffle": Operation(changes_unit_count=True),
     "pixel_unshuffle": Operation(changes_unit_count=True),
     # Copies and types
-    "contiguous": replace(CAST, is_view=True),
-    "clone": replace(CAST, is_view=True),
-    "to": replace(CAST, is_view=True),
-    "float": replace(CAST, is_view=True),
+    "contiguous": CAST,
+    "clone": CAST,
+    "to": CAST,
+    "cpu": CAST,
+    "cuda": CAST,
+    "float": CAST,
     "half": CAST,
     "bfloat16": CAST,
     "double": CAST,
     "type": CAST,
+    "type_as": replace(CAST, is_view=False),  # its second tensor's units do not go through
     "long": Operation(has_no_slope=True),
     "int": Operation(has_no_slope=True),
     # Norms and dropout
@@ -213,6 +222,7 @@ OPERATIONS: dict[str, Operation] = {
     "dropout2d": DROPOUT,
     "dropout3d": DROPOUT,
     "alpha_dropout": DROPOUT,
+    "feature_alpha_dropout": DROPOUT,
     # Arithmetic
     "add": ADDITION,
     "radd": ADDITION,
@@ -220,12 +230,16 @@ OPERATIONS: dict[str, Operation] = {
     "sub": AFFINE,
     "rsub": AFFINE,
     "isub": AFFINE,
+    "subtract": AFFINE,
     "neg": replace(AFFINE, stays_linear=True),
+    "negative": replace(AFFINE, stays_linear=True),
     "mul": MULTIPLICATION,
     "rmul": MULTIPLICATION,
     "imul": MULTIPLICATION,
     "multiply": MULTIPLICATION,
     "div": AFFINE,
+    "divide": AFFINE,
+    "true_divide": AFFINE,
     "truediv": AFFINE,
     "itruediv": AFFINE,
     "detach": AFFINE,
@@ -260,6 +274,7 @@ OPERATIONS: dict[str, Operation] = {
     "clip": replace(POSSIBLE_ACTIVATION, starts_inline_activation=True),
     "clamp_min": POSSIBLE_ACTIVATION,
     "abs": POSSIBLE_ACTIVATION,
+    "absolute": POSSIBLE_ACTIVATION,
     "sin": POSSIBLE_ACTIVATION,
     "sign": POSSIBLE_ACTIVATION,
     # Other functions of each number
@@ -269,10 +284,13 @@ OPERATIONS: dict[str, Operation] = {
     "max": INLINE_PART,
     "min": INLINE_PART,
     "pow": INLINE_PART,
+    "ipow": INLINE_PART,
     "square": INLINE_PART,
     "exp": INLINE_PART,
     "cos": INLINE_PART,
     "atan": INLINE_PART,
+    "arctan": INLINE_PART,
+    "clamp_max": INLINE_PART,
     "round": replace(INLINE_PART, has_no_slope=True),
     "floor": replace(INLINE_PART, has_no_slope=True),
     "ceil": Operation(has_no_slope=True),
@@ -295,6 +313,10 @@ OPERATIONS: dict[str, Operation] = {
     "ge": THRESHOLD,
     "lt": THRESHOLD,
     "le": THRESHOLD,
+    "greater": THRESHOLD,
+    "greater_equal": THRESHOLD,
+    "less": THRESHOLD,
+    "less_equal": THRESHOLD,
     "heaviside": THRESHOLD,
     "topk": Operation(selects=True, selects_by_rank=True),
     "kthvalue": Operation(selects=True, selects_by_rank=True),

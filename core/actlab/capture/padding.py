@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from actlab import private_torch
+from actlab.capture.layout import SEQUENCE_MODULES, BatchLayout
 from actlab.capture.masks import MASK_ARGUMENTS, Mask, per_position, read_mask
 
 # A module that gets one of these is a decoder, and works on another sequence than its encoder.
@@ -22,10 +23,15 @@ class Padding:
     """Tracks the padding mask of each module that is running, during one pass.
 
     A module's mask holds for all the modules that it calls, unless they get their own. If the user
-    gave `mask=`, that holds everywhere.
+    gave `mask=`, that holds everywhere. The modules and their masks also show where the examples
+    lie, and that is passed on to `layout`.
     """
 
-    def __init__(self, user_mask: MaskOf | None) -> None:
+    def __init__(self, user_mask: MaskOf | None, layout: BatchLayout) -> None:
+        self._layout = layout
+        # The mask of the latest module that could take one. It outlasts that module, since a head
+        # that follows an encoder gets no mask of its own.
+        self.latest_mask: Mask | None = None
         self._user_mask = user_mask
         self._masks: list[Mask | None] = []  # by the depth of the module, the outermost first
         # The masks that have been read, by the `id` of their tensor, since reading one waits for
@@ -47,6 +53,7 @@ class Padding:
             if is_outermost:
                 real = self._user_mask(*args, **private_torch.hooked_kwargs())
                 mask = None if real is None else Mask(real.bool())
+                self.latest_mask = mask
         elif is_outermost or _argument_names(module):
             arguments = _arguments_by_name(module, args)
             mask = self._mask_among(arguments, module, is_outermost)
@@ -56,13 +63,22 @@ class Padding:
                     self._masks[-1] = mask
                 else:  # it marks the keys, which are of another sequence
                     mask = self.mask
-        if mask and isinstance(module, nn.MultiheadAttention):
-            mask.time_first = not module.batch_first
+            self.latest_mask = mask
         self._masks.append(mask)
+        self._note_layout(module, args, mask)
 
     def leave(self, depth: int) -> None:
         """Note that only `depth` modules are still running."""
         del self._masks[depth:]
+
+    def _note_layout(self, module: nn.Module, args: tuple, mask: Mask | None) -> None:
+        if isinstance(module, SEQUENCE_MODULES):
+            first_argument = next(iter(args or private_torch.hooked_kwargs().values()), None)
+            self._layout.note_module(module, first_argument)
+        if mask:
+            self._layout.note_mask(mask.real)
+            if isinstance(module, nn.MultiheadAttention):
+                mask.time_first = not module.batch_first
 
     def _mask_among(
         self, arguments: dict[str, Any], module: nn.Module, is_outermost: bool

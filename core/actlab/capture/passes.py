@@ -6,23 +6,26 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from actlab.capture import sites
 from actlab.capture.hooks import own_graph
+from actlab.capture.layout import BatchLayout
+from actlab.capture.masks import Mask
 from actlab.capture.meter import Meter, Readings
 from actlab.capture.modules import ModuleIndex
 from actlab.capture.origin import Origin
 from actlab.capture.padding import Padding
 from actlab.capture.provenance import PreActivation, Provenance
 from actlab.capture.sites import Site
-from actlab.capture.tensors import as_rows, as_stack, tensors_in
+from actlab.capture.tensors import as_rows, as_stack, flag_rows, tensors_in
 from actlab.capture.wiring import Wires
-from actlab.measure.curve import slope
+from actlab.measure.curve import FLAT_LEAST_SLOPE, FLAT_MOST_SLOPE, slope
 from actlab.measure.device import largest_magnitude
 from actlab.measure.heads import HeadStats
 from actlab.measure.layer import GradientStats, LayerStats
-from actlab.measure.task import mean_cosine
+from actlab.measure.task import mean_cosine, mean_cosine_of_padded
 from actlab.private_torch import hooked_kwargs
 
 COSINE_LEAST_SIZE = 4  # examples, and outputs for each; with fewer, `output_cosine` is missing
@@ -70,12 +73,11 @@ class ForwardPass:
         self.detail = detail
         self.guard = guard
         self.provenance = Provenance(index.name_of)
-        self.padding = Padding(index.mask)
+        self.layout = BatchLayout()
+        self.padding = Padding(index.mask, self.layout)
         self.wires = Wires(self.provenance)
         self.meter = Meter(histograms=detail.gradients or detail.rank, rank=detail.rank)
 
-        self.examples = 0  # the batch size, once the model has returned
-        self.examples_at_entry = 0  # the same, as far as it could be told when the model started
         self.ended = False  # whether the whole model has returned
         self.unobserved: list[str] = []  # sentences for the user
 
@@ -83,8 +85,8 @@ class ForwardPass:
         self.output: Tensor | None = None
         self.output_weight = ""
         self._output_axis = -1
-        self.output_cosine = math.nan
-        self.output_peak = math.nan
+        self._output_mask: Mask | None = None
+        self.output_metrics: dict[str, float] = {}  # those that could be measured, by name
 
         self._sites: dict[Site, None] = {}  # an ordered set: all sites, as they first ran
         self.left_out: set[Site] = set()  # sites that the user's `layers=` does not match
@@ -93,6 +95,11 @@ class ForwardPass:
         self.read_by_layer: set[Site] = set()
         self.on_output: set[Site] = set()
         self.hidden_only_if_read: set[Site] = set()
+
+    @property
+    def examples(self) -> int:
+        """The batch size."""
+        return self.layout.examples or 1
 
     @cached_property
     def _readings(self) -> Readings:
@@ -147,16 +154,14 @@ class ForwardPass:
     def on_enter(self, args: tuple) -> None:
         """Note that the model, or a part of it, is called from outside."""
         self.ended = False
-        if not self.examples_at_entry:
-            self.examples_at_entry = _batch_size((args, hooked_kwargs()), default=0)
+        self.layout.note_input((args, hooked_kwargs()))
         for tensor in tensors_in(args):
             if self.provenance.is_untracked(tensor):  # such as another network's output
                 self.provenance.start(tensor, "", -1, pre_activation=False)
 
     def on_return(self, call: Call) -> None:
         """Note that the call of `on_enter` has returned."""
-        if not self.examples:
-            self.examples = _batch_size((call.args, call.kwargs), default=1)
+        self.layout.note_input((call.args, call.kwargs))
         if self.ended:
             for output in tensors_in(call.result):
                 self.reach_output(output)
@@ -167,6 +172,7 @@ class ForwardPass:
         self.output = output
         self.output_weight = weight
         self._output_axis = axis
+        self._output_mask = self.padding.mask or self.padding.latest_mask
 
     def on_function(self, call: Call, *, inside_model: bool) -> None:
         """Note that a torch function has been applied to tensors of this pass."""
@@ -191,7 +197,8 @@ class ForwardPass:
         """Measure one run of a layer, without its padding.
 
         `activated` is the activation's result, and `output` is what the next layer reads. They
-        differ in a gated layer. A sparse code has no pre-activations, so its magnitudes stand in.
+        differ in a gated layer. A sparse code has no pre-activations, so its magnitudes are used
+        to count where it is off.
         """
         real_rows = self._real_rows(output, pre.axis)
         if real_rows is not None and not len(real_rows):
@@ -202,8 +209,11 @@ class ForwardPass:
             self.meter.codes.add(pre.site)
         exact_zeros = is_code or output is not activated
         self.meter.add(pre.site, pre_stack, output_stack, pre.activation.curve, exact_zeros)
+        if pre.slopes is not None:
+            gated_output = output if exact_zeros else None
+            self.meter.add_counts(pre.site, _prelu_counts(pre, pre.slopes, gated_output, real_rows))
         if self.detail.gradients and activated.requires_grad:
-            receive = partial(self.meter.add_gradient, pre.site, axis=pre.axis, real_rows=real_rows)
+            receive = partial(self._receive_gradient, pre.site, pre.axis, real_rows)
             self._await_gradient(pre, activated, receive)
 
     def measure_output(self) -> None:
@@ -214,14 +224,41 @@ class ForwardPass:
         output, self.output = self.output, None
         if output is None or not output.numel():
             return
-        self.output_peak = float(largest_magnitude(output.detach()))
+        self.output_metrics = {}
+        values = torch.atleast_1d(output.detach())
+        axis = max(self._output_axis, -values.ndim)
+        example_axis = self.layout.example_axis(values, axis)
+        real_rows = None
+        if self._output_mask:
+            time_first = self._is_time_first(values, example_axis)
+            real_rows = self._output_mask.real_rows(values, axis, time_first=time_first)
+        if real_rows is not None:
+            order_is_unknown = example_axis is None and values.shape[0] == values.shape[1]
+            if order_is_unknown or not len(real_rows):
+                return
+
+        self.output_metrics["output_peak"] = _peak(values, axis, real_rows)
         if not self.detail.gradients:
             return
-        if output.ndim > 1 and min(len(output), output[0].numel()) >= COSINE_LEAST_SIZE:
-            self.output_cosine = mean_cosine(output)
+        if example_axis is not None:
+            cosine = _cosine(values, axis, example_axis, real_rows)
+            if not math.isnan(cosine):
+                self.output_metrics["output_cosine"] = cosine
         if output.requires_grad:
-            receive = partial(self.meter.add_gradient, OUTPUT_KEY, axis=self._output_axis)
+            receive = partial(self._receive_gradient, OUTPUT_KEY, axis, real_rows)
             output.register_hook(self.guard(receive))
+
+    def _is_time_first(self, tensor: Tensor, example_axis: int | None) -> bool:
+        """Tell the order of a tensor's rows. A matrix is taken to keep the order of the input."""
+        return self.layout.is_time_first if tensor.ndim == 2 else example_axis == 1
+
+    def _receive_gradient(
+        self, key: Site | None, axis: int, real_rows: Tensor | None, gradient: Tensor | None
+    ) -> None:
+        if gradient is not None:
+            gradient = torch.atleast_1d(gradient.detach())
+            example_axis = self.layout.example_axis(gradient, axis)
+            self.meter.add_gradient(key, gradient, axis, example_axis, real_rows)
 
     def _real_rows(self, output: Tensor, axis: int) -> Tensor | None:
         """List the rows that are not padding, or return None to measure them all."""
@@ -230,7 +267,8 @@ class ForwardPass:
             return None
         if mask.doubt and mask.fits(output, axis):
             self.unobserved.append(mask.doubt)
-        return mask.real_rows(output, axis)
+        time_first = self.layout.is_time_first or (mask.time_first and output.ndim > 2)
+        return mask.real_rows(output, axis, time_first=time_first)
 
     def _await_gradient(self, pre: PreActivation, activated: Tensor, receive: Callable) -> None:
         """Have `receive` called with the gradient at the pre-activations.
@@ -257,9 +295,40 @@ class ForwardPass:
         activated.register_hook(self.guard(apply_chain_rule))
 
 
-def _batch_size(arguments: tuple, default: int) -> int:
-    """Return the length of the first tensor that has one."""
-    return next((len(tensor) for tensor in tensors_in(arguments) if tensor.ndim), default)
+def _peak(output: Tensor, axis: int, real_rows: Tensor | None) -> float:
+    """Return the largest size of an output that is not padding."""
+    if real_rows is not None:  # each row's extremes are enough, and far smaller than a copy
+        extremes = torch.stack([output.amin(axis).flatten(), output.amax(axis).flatten()])
+        output = extremes[:, real_rows]
+    return float(largest_magnitude(output))
+
+
+def _cosine(output: Tensor, axis: int, example_axis: int, real_rows: Tensor | None) -> float:
+    """Return the mean cosine between different examples' outputs, or NaN if they are too few."""
+    if real_rows is not None and output.ndim == 2:
+        output, example_axis, real_rows = as_rows(output, axis)[real_rows], 0, None
+    examples = output.shape[example_axis]
+    if min(examples, output.numel() // examples) < COSINE_LEAST_SIZE:
+        return math.nan
+    if real_rows is None:
+        return mean_cosine(output.movedim(example_axis, 0))
+    is_real = flag_rows(output, axis, real_rows).movedim(example_axis, 0)
+    sequences = output.movedim(axis, -1).movedim(example_axis, 0)
+    return mean_cosine_of_padded(sequences.flatten(1, -2), is_real.flatten(1))
+
+
+def _prelu_counts(
+    pre: PreActivation, slopes: Tensor, gated_output: Tensor | None, real_rows: Tensor | None
+) -> Tensor:
+    """Count the rows on which each unit of a PReLU is zero, and is flat: (2, units)."""
+    is_negative = pre.values <= 0
+    is_zero = is_negative & (slopes == 0) if gated_output is None else gated_output == 0
+    has_flat_side = (slopes >= FLAT_LEAST_SLOPE) & (slopes <= FLAT_MOST_SLOPE)
+    is_flat = is_zero | (is_negative & has_flat_side)
+    flags = torch.stack([as_rows(is_zero, pre.axis), as_rows(is_flat, pre.axis)])
+    if real_rows is not None:
+        flags = flags[:, real_rows]
+    return flags.sum(1, dtype=torch.float32)
 
 
 def _as_stacks(

@@ -25,6 +25,7 @@ class PreActivation:
     axis: int  # where the units lie, counted from the end
     values: Tensor  # detached; it becomes a copy if the model is about to overwrite the original
     node: object  # the input's `grad_fn`, before any work in place
+    slopes: Tensor | None = None  # a PReLU's, in a shape that broadcasts to `values`
 
 
 class Provenance(TensorMap[Origin]):

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
 
+import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
@@ -117,6 +118,13 @@ def strided_view(tensor: Tensor, entries: int) -> Tensor:
 def as_rows(tensor: Tensor, axis: int) -> Tensor:
     """Reshape to (rows, units), given the units' axis. Each position along the others is a row."""
     return tensor.detach().movedim(axis, -1).reshape(-1, tensor.shape[axis])
+
+
+def flag_rows(tensor: Tensor, axis: int, rows: Tensor) -> Tensor:
+    """Flag some rows, numbered as by `as_rows`. The flags have the tensor's shape, less `axis`."""
+    row_shape = tensor.movedim(axis, -1).shape[:-1]
+    flags = rows.new_zeros(row_shape.numel(), dtype=torch.bool)
+    return flags.index_fill_(0, rows, True).view(row_shape)
 
 
 def as_stack(tensor: Tensor, axis: int) -> Tensor:

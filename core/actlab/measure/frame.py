@@ -159,6 +159,7 @@ def _layer_metrics(layers: Sequence[LayerStats], units: _UnitTable) -> Arrays:
     # NaN compares false, so a diverged layer would read as 0% or 100% dead. It is neither.
     for values in metrics.values():
         values[units.layer_is_not_finite] = np.nan
+    metrics["pre_mean"][[not layer.has_pre_activations for layer in layers]] = np.nan
     metrics["overflow"] = overflowed.astype(float)
     metrics["rank"] = np.array([layer.rank for layer in layers], dtype=float)
     metrics["rows"] = np.array([layer.examples for layer in layers], dtype=float)

@@ -67,6 +67,7 @@ class LayerStats:
     sample: np.ndarray  # (SAMPLE_ROWS, units) pre-activations, or NaN if they are not known
     histogram: np.ndarray | None = None  # (HISTOGRAM_BINS,): of the pre-activations
     gradient: GradientStats = field(default_factory=GradientStats)
+    has_pre_activations: bool = True  # see `forget_pre_activations`
     rank: float = math.nan
     signal: float = math.nan  # set by `fix_signal`
     # (units,): the rows that were measured since each unit last fired, in earlier frames too
@@ -85,6 +86,16 @@ class LayerStats:
             sample=np.zeros((1, units)),
             histogram=np.zeros(HISTOGRAM_BINS, np.float32),
         )
+
+    def forget_pre_activations(self) -> None:
+        """Make `pre_mean`, `duplicates` and the histogram missing, as they are for a sparse code.
+
+        Its sum in `totals` stays, since a sum that is not finite would mean that it has diverged.
+        """
+        self.has_pre_activations = False
+        self.sample = np.full_like(self.sample, np.nan)
+        if self.histogram is not None:
+            self.histogram = np.full_like(self.histogram, np.nan)
 
     def fix_signal(self) -> None:
         """Work `signal` out from the rows so far, before those of another step are merged in.

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -146,6 +147,29 @@ def mean_cosine(outputs: Tensor) -> float:
         return 1.0
     all_cosines = direction_sum.square().sum()
     return float((all_cosines - self_cosines) / (examples * (examples - 1)))
+
+
+def mean_cosine_of_padded(outputs: Tensor, is_real: Tensor) -> float:
+    """Return the mean cosine over pairs of sequences, each on the positions that both have.
+
+    `outputs` is (examples, positions, units), and `is_real` is (examples, positions). Merely to
+    zero the padding would make equal outputs of different lengths look unlike.
+    """
+    examples, _, units = outputs.shape
+    dtype = torch.float64 if outputs.is_cpu else torch.float32
+    # Both are (examples, examples). `squares[i, j]` is of example i, on the positions that j has.
+    products = squares = outputs.new_zeros(examples, examples, dtype=dtype)
+    step = max(1, COSINE_CHUNK // (examples * units))
+    for chunk, real in zip(outputs.split(step, 1), is_real.split(step, 1), strict=True):
+        chunk = chunk.to(dtype).where(real[..., None], 0)
+        products = products + chunk.flatten(1) @ chunk.flatten(1).T
+        squares = squares + chunk.square().sum(2) @ real.to(dtype).T
+    if not squares.any():  # every output is zero, so they are all alike
+        return 1.0
+    lengths = squares.sqrt()
+    cosines = products / (lengths * lengths.T).clamp(min=torch.finfo(dtype).tiny)
+    shared_positions = is_real.to(dtype) @ is_real.to(dtype).T
+    return float(cosines[shared_positions.triu(1) > 0].mean())
 
 
 def target_scale(y: Tensor, outputs: int) -> dict[str, float]:

@@ -135,10 +135,7 @@ class Window:
         ):  # the one pass of a frame with full detail
             window.ends = forward_pass.provenance.ends(forward_pass.layers)
             window.wiring = {site: forward_pass.wires.wiring(site) for site in forward_pass.layers}
-        if forward_pass.output_weight:
-            window.task.add({"output_peak": forward_pass.output_peak})
-        if not math.isnan(forward_pass.output_cosine):
-            window.task.add({"output_cosine": forward_pass.output_cosine})
+        window.task.add(forward_pass.output_metrics)
         window.output_gradient.scale(gradient_factor)
         for stats in window.layers.values():
             stats.gradient.scale(gradient_factor)
