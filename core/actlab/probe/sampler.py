@@ -212,13 +212,19 @@ class Sampler(Tracer[TrainingPass]):
         if self.detail.layers:
             for finished, term in zip(passes, main_terms, strict=True):
                 self.window.add_pass(finished, term or loss)
-            if loss and scale and total is not None:
-                self._note_share_of_total(scale * loss.value, float(total.detach()))
+            self._note_share_of_total(loss, scale, total)
         return loss, scale or math.nan
 
-    def _note_share_of_total(self, term: float, total: float) -> None:
-        if total and math.isfinite(term / total):
-            self.window.task.add({"loss_share": min(abs(term / total), 1)})
+    def _note_share_of_total(
+        self, loss: LossRecord | None, scale: float, total: Tensor | None
+    ) -> None:
+        """Record how much of all that was backpropagated comes from the recorded loss."""
+        if loss is None or total is None or scale == 0:
+            return
+        total_value = float(total.detach())
+        share = abs(scale * loss.value / total_value) if total_value else math.nan
+        if math.isfinite(share):
+            self.window.task.add({"loss_share": min(share, 1)})
 
     def _main_term(self, finished: TrainingPass, total: Tensor | None) -> LossRecord | None:
         """Of the losses that were added up, choose the one to record. It is the one that counted
