@@ -5,9 +5,12 @@ To add a metric:
 1. Add a row to BY_LAYER, BY_HEAD or OVERALL. Its key is the column's name in the run's tables and
    in saved runs, so it can never be renamed. The row needs a label and a sentence of meaning.
    A share also needs `format=".0%"`, and a row of OVERALL may need `merge`.
-2. Compute it in measure/, and put it into the frame under that key. A frame refuses any key that
-   is not listed here. Wherever a frame lacks the metric, as in older runs, it reads as NaN.
-3. Define it in docs/measures.md. A test checks that.
+2. Compute it in measure/, and put it into the frame under that key: "Measuring" in
+   docs/architecture.md shows the route. A frame refuses any key that is not listed here. Wherever a
+   frame lacks the metric, as in older runs, it reads as NaN.
+3. Work it out with plain PyTorch in `recomputed`, in tests/measure/test_measures.py.
+4. Define it in docs/measures.md, and say under "Frames" there if it rests on a sample.
+5. If loggers should get it through `on_frame`, list it in watching/output.py.
 """
 
 import re

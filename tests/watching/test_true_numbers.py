@@ -47,6 +47,24 @@ def test_steps_are_counted_after_an_exception_inside_one(kind, steps, mlp, loop)
     assert (run.history.step.iloc[-1], run.verdict) == (steps, "healthy")
 
 
+@pytest.mark.parametrize(
+    ("finish", "recorded"),
+    [
+        (lambda loss: torch.div(loss, other=4), lambda loss: loss),
+        (lambda loss: torch.mul(input=loss, other=0.5), lambda loss: loss),
+        (lambda loss: torch.tensor(0.25) * loss, lambda loss: loss),
+        (lambda loss: torch.tensor(2.0) / loss, lambda loss: 2 / loss),
+    ],
+)
+def test_only_a_constant_factor_is_taken_off_a_written_loss(finish, recorded, mlp, batch):
+    model = mlp()
+    with actlab.watch(model) as run:
+        loss = model(batch()[0]).exp().mean()
+        finish(loss).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert run.history.loss[0] == pytest.approx(recorded(loss.item()))
+
+
 def test_the_number_of_gpus_makes_no_difference(mlp, batch, monkeypatch):
     def by_hand():
         torch.manual_seed(0)

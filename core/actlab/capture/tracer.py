@@ -15,7 +15,7 @@ from actlab.capture.elementwise import ElementwiseStep
 from actlab.capture.finder import Finder
 from actlab.capture.hooks import CallHooks
 from actlab.capture.modules import ModuleIndex
-from actlab.capture.operations import ELEMENTWISE_NAMES
+from actlab.capture.operations import operation_named
 from actlab.capture.passes import Call, Detail, ForwardPass, Guard
 from actlab.capture.provenance import PreActivation
 from actlab.capture.site_recorder import Place
@@ -302,7 +302,7 @@ class Tracer(Generic[PassType]):
         in_place = spelling == f"{name}_" or name in IN_PLACE_OPERATORS
         in_place = in_place or bool(kwargs.get("inplace"))
         before = None
-        if self.detail.layers and (in_place or name in ELEMENTWISE_NAMES):
+        if self.detail.layers and (in_place or operation_named(name).is_elementwise):
             before = self._guarded_before_call(Call(name, func, args, kwargs, None), in_place)
         result = func(*args, **kwargs)
         written = args[0] if name == "setitem" else result

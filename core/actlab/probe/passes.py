@@ -109,7 +109,7 @@ class TrainingPass(ForwardPass):
         `total` is what was backpropagated, and `graph` has the calls that lead to it. `alone` says
         that no other pass leads to it.
         """
-        factor = self.graph.factor(total)
+        factor = self.graph.loss_multiplier(total)
         made_by = (self.provenance.get(total) or Origin()).made_by
         written = LossRecord(
             spec=LossSpec("custom"),

@@ -135,11 +135,13 @@ class CallGraph:
 
     def without_grad_scaler(self) -> "CallGraph":
         """Drop GradScaler's factor: a tensor of one power of two that multiplies the loss last."""
-        if self.loss is None or self.calls[self.loss.call].name != "mul":
+        last_call = self.calls[self.loss.call] if self.loss else None
+        scaling = _as_scaling(last_call) if last_call and last_call.name == "mul" else None
+        if scaling is None:
             return self
-        loss, factor = self.calls[self.loss.call].arguments[0][:2]
-        is_number = type(factor) is Tensor and factor.numel() == 1 and not factor.requires_grad
-        if is_number and isinstance(loss, Slot) and math.frexp(factor)[0] == 0.5:
+        loss, constant = scaling
+        is_plain_tensor = type(constant) is Tensor and not constant.requires_grad
+        if is_plain_tensor and math.frexp(constant)[0] == 0.5:
             return self._leading_to(loss)
         return self
 
@@ -162,26 +164,26 @@ class CallGraph:
         """Return a graph in which each call has been changed."""
         return CallGraph({number: change(call) for number, call in self.calls.items()}, self.loss)
 
-    def factor(self, total: Tensor) -> float:
+    def loss_multiplier(self, total: Tensor) -> float:
         """Return what the loop multiplied its loss by to get `total`.
 
         Gradient accumulation and GradScaler both do that, with plain numbers, at the very end.
         """
-        factor = 1.0
+        multiplier = 1.0
         slot = self._slots.get(total)
         while slot:
             call = self.calls[slot.call]
-            if call.name not in MULTIPLICATIONS + DIVISIONS or len(call.needs) != 1:
+            scaling = _as_scaling(call)
+            if scaling is None:
                 break
-            first, second = call.arguments[0][:2]
-            slot, number = (first, second) if isinstance(first, Slot) else (second, first)
-            if isinstance(number, Tensor) and number.numel() > 1:
-                break
-            if call.name in DIVISIONS and self._is_sum(call.needs[0]):
+            slot, constant = scaling
+            divides = call.name in DIVISIONS
+            if divides and self._is_sum(slot.call):
                 break  # this is a mean, written out
-            power = -1 if call.name in DIVISIONS else 1
-            factor *= float(number) ** power if number else math.nan
-        return factor
+            if constant == 0:
+                return math.nan  # the loss cannot be worked back from zero
+            multiplier *= 1 / float(constant) if divides else float(constant)
+        return multiplier
 
     def _is_sum(self, number: int) -> bool:
         call = self.calls[number]
@@ -203,6 +205,19 @@ class CallGraph:
                 result = call.func(*args, **kwargs)
             results[number] = tensors_in(args[0] if call.name == "setitem" else result)
         return result_of(self.loss) if self.loss else None
+
+
+def _as_scaling(call: RecordedCall) -> tuple[Slot, Any] | None:
+    """If a call multiplies or divides an earlier result by one constant, return those two."""
+    args, kwargs = call.arguments
+    operands = [*args, *(kwargs[name] for name in ("input", "other") if name in kwargs)]
+    if call.name not in MULTIPLICATIONS + DIVISIONS or len(call.needs) != 1 or len(operands) < 2:
+        return None
+    result, constant = operands[:2]
+    if call.name in MULTIPLICATIONS and isinstance(constant, Slot):
+        result, constant = constant, result
+    is_one_number = not isinstance(constant, Tensor) or constant.numel() == 1
+    return (result, constant) if isinstance(result, Slot) and is_one_number else None
 
 
 def _autocast_on(device_type: str) -> dict[str, Any]:

@@ -245,7 +245,7 @@ class Sampler(Tracer[TrainingPass]):
         return max(terms, key=_contribution, default=None)
 
     def _is_minor(self, term: LossRecord, total: Tensor) -> bool:
-        has_weight = abs(term.scale) >= MINOR_TERM * abs(self._graph.factor(total))
+        has_weight = abs(term.scale) >= MINOR_TERM * abs(self._graph.loss_multiplier(total))
         is_small = _contribution(term) < MINOR_TERM * abs(float(total.detach()))
         return is_small and not has_weight
 

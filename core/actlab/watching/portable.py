@@ -63,9 +63,11 @@ def make_portable(graph: CallGraph, index: ModuleIndex) -> tuple[list[Tensor], C
     tensors: list[Tensor] = []
 
     def refer_to(tensor: Tensor) -> Reference | Tensor:
+        """Refer to a parameter by name, keep a constant, or else add the tensor to the batch."""
         if name := index.name_of(tensor):
             return Reference(name)
         if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+            # This completes the sentence "this run cannot be trained again, as ...".
             raise InputError("its loss goes through another network that is trained too")
         if isinstance(tensor, nn.Parameter) or tensor.ndim == 0:  # a constant
             return tensor.detach()
@@ -79,8 +81,9 @@ def make_portable(graph: CallGraph, index: ModuleIndex) -> tuple[list[Tensor], C
             autocast = autocast | {"enabled": False}
         args, kwargs = call.arguments
         args = map_nested(args, Tensor, refer_to)
-        has_class_weights_at_most = call.name in LOSSES and len(args) >= 2
-        if not has_class_weights_at_most:  # those are no part of a batch
+        # A loss's other tensors are class weights, which stay the same from batch to batch.
+        kwargs_are_constants = call.name in LOSSES and len(args) >= 2
+        if not kwargs_are_constants:
             kwargs = map_nested(kwargs, Tensor, refer_to)
         return replace(call, func=func, arguments=(args, kwargs), autocast=autocast)
 
