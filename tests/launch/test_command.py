@@ -264,7 +264,12 @@ except KeyboardInterrupt:
 def test_ctrl_c_lets_the_script_finish_saving(start, tmp_path):
     (tmp_path / "train.py").write_text(SLOW_TO_SAVE)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([*start, tmp_path / "train.py"], process_group=0, **pipes) as process:
+    # If the tests were started in the background, their children would inherit an ignored SIGINT.
+    as_in_a_terminal = {
+        "process_group": 0,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with subprocess.Popen([*start, tmp_path / "train.py"], **as_in_a_terminal, **pipes) as process:
         assert process.stdout.readline() == "training\n"
         os.killpg(process.pid, signal.SIGINT)
         stdout, stderr = process.communicate(timeout=30)
