@@ -19,6 +19,7 @@ from actlab.isolation.confinement import UnsafePassError, confined
 
 seen, table, waiting = [], {}, queue.Queue()
 average = torch.zeros(1)
+generator = np.random.default_rng(0)
 
 
 class Stats:
@@ -54,6 +55,7 @@ def swallow_errors():
         lambda: waiting.put(1),
         lambda: seen.append(1),
         lambda: average.add_(1),
+        lambda: generator.random(),
         count_on_class,
         store_in_table,
         swallow_errors,

@@ -1,8 +1,10 @@
 """A private copy computes what the model computes, and shares nothing that a pass can change."""
 
 import gc
+import pickle
 import subprocess
 import sys
+import weakref
 from functools import partial
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import actlab
-from actlab.isolation import tensors
+from actlab.isolation import sending, tensors
 from actlab.isolation.copies import Blueprint, model_copy
 
 logged = []
@@ -115,6 +117,60 @@ def test_a_hook_through_which_the_model_feeds_itself_is_kept():
     of_copy = model_copy(model)(x)
     assert model.features == {}
     assert torch.equal(of_copy, model(x))
+
+
+features = {}
+
+
+class ReadsGlobalFeatures(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) + features["hidden"]
+
+
+def test_a_hook_that_passes_features_through_a_global_is_kept():
+    model = ReadsGlobalFeatures(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[0].register_forward_hook(lambda _, x, y: features.update(hidden=y))
+    model(torch.randn(5, 4))
+    x = torch.randn(5, 4)
+    assert torch.equal(model_copy(model)(x), model(x))
+
+
+class RefusesPickling:
+    """As Accelerate's wrapper of `forward` under mixed precision does."""
+
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, x):
+        return self.function(x)
+
+    def __getstate__(self):
+        raise pickle.PicklingError
+
+
+class Habits(nn.Linear):
+    seen = []  # noqa: RUF012
+
+    def forward(self, x):
+        self.seen.append(len(x))
+        self.writer.add_scalar("size", len(x))
+        return self.parent.weight.sum() + super().forward(x)
+
+
+@pytest.mark.parametrize("sent", [False, True])
+def test_class_variables_proxies_writers_and_wrappers_belong_to_the_copy(sent):
+    model = Habits(2, 2)
+    model.writer = type("SummaryWriter", (), {"add_scalar": lambda *_: logged.append(1)})()
+    vars(model)["parent"] = weakref.proxy(model)
+    model.forward = RefusesPickling(model.forward)
+    copied = model_copy(model)
+    if sent:
+        copied = sending.from_bytes(sending.to_bytes({"model": copied}))["model"]
+    logged.clear()
+    for parameter in copied.parameters():
+        parameter.data.zero_()
+    assert not copied(torch.ones(3, 2)).any()
+    assert (copied.seen, Habits.seen, logged) == ([3], [], [])
 
 
 containers = st.recursive(

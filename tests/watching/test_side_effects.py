@@ -27,7 +27,6 @@ NOT_RUN_AGAIN = {
     "global_list": "changes the variable `calls`",
     "hooks_that_compute": "changes the variable `calls`",
     "module_outside_the_model": "calls a BatchNorm1d that is not part of the model",
-    "overwrites_its_input": "none of its batches could be kept",
     "conditional": "uses an operator that has to be compiled",
 }
 
@@ -92,10 +91,7 @@ def test_watch_measures_the_final_weights_or_says_why_not(name, outcomes):
 def test_the_other_tools_did_their_work(name, outcomes):
     assert outcomes["inspect"][name].report["status"] == "finished"
     report = outcomes["try_fixes"][name].report
-    if name == "overwrites_its_input":
-        assert "could not be followed" in report["refusal"]
-    else:
-        assert report.get("had_trials"), report
+    assert report.get("had_trials"), report
 
 
 def test_the_command_watched_every_model(outcomes):

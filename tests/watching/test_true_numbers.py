@@ -144,6 +144,103 @@ def test_nothing_of_the_script_is_held_once_its_run_is_dropped(loop):
     assert forward() is None
 
 
+def test_the_scripts_last_loss_leads_to_nothing_of_ours(mlp, batch):
+    """The garbage collector cannot see a cycle through a graph, so it would last past the exit."""
+    model = mlp()
+    with actlab.watch(model):
+        x, y = batch()
+        loss = F.cross_entropy(model(x), y)
+        loss.backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None and loss.grad_fn is not None
+
+
+class Metric(nn.Module):
+    """As in torchmetrics, its hash changes as it runs, and `==` is always true."""
+
+    calls = 0
+
+    def __hash__(self):
+        return hash((id(self), self.calls))
+
+    def __eq__(self, other):
+        return True
+
+    def forward(self, output, y):
+        self.calls += 1
+        return (output.argmax(1) == y).float().mean()
+
+
+def test_a_model_may_hold_a_metric(mlp, batch):
+    model = nn.ModuleDict({"net": mlp(), "accuracy": Metric()})
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    with actlab.watch(model) as run:
+        for _ in range(120):
+            x, y = batch()
+            model.accuracy(output := model.net(x), y)
+            optimizer.zero_grad()
+            F.cross_entropy(output, y).backward()
+            optimizer.step()
+    assert (run.verdict, run.history.step.iloc[-1], model.accuracy.calls) == ("healthy", 120, 120)
+
+
+def test_passes_inside_a_transform_are_listed_as_unseen(mlp, batch):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def loss_of(weights, x, y):
+        return F.cross_entropy(torch.func.functional_call(model, weights, x), y)
+
+    with actlab.watch(model) as run:
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        gradients = torch.func.vmap(torch.func.grad(loss_of), (None, 0, 0))(weights, *batch())
+        for name, weight in model.named_parameters():
+            weight.grad = gradients[name].mean(0)
+        optimizer.step()
+    assert run.status == "finished" and "No training pass" in run.recording.setup.unobserved[-1]
+
+
+class Overwrites(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.mul_(0.5))
+
+
+@pytest.mark.parametrize("halved_by", ["a pre-hook", "forward, in place"])
+def test_an_input_that_the_model_changes_is_changed_once_in_the_last_frame(halved_by, mlp, batch):
+    model, (x, y) = mlp(), batch()
+    if halved_by == "a pre-hook":
+        model.register_forward_pre_hook(lambda _, args: args[0] * 0.5)
+    else:
+        model = Overwrites(*model)
+    with actlab.watch(model) as run:
+        F.cross_entropy(model(x.clone()), y).backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    first_loss, last_loss = run.history.loss
+    assert last_loss == pytest.approx(F.cross_entropy(model(x), y).item())
+    assert run.history.loss_change.iloc[-1] == pytest.approx(last_loss / first_loss)
+
+
+class Conditioned(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x + self.context)
+
+
+def test_a_replay_that_lacks_what_the_loop_gave_the_model_is_not_believed(mlp, batch):
+    model = Conditioned(*mlp())
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    with actlab.watch(model) as run:
+        for _ in range(200):
+            model.context, y = batch()
+            optimizer.zero_grad()
+            F.cross_entropy(model(0.01 * torch.randn(64, 8)), y).backward()
+            optimizer.step()
+    assert run.verdict == "undetermined" and run.history.loss.iloc[-1] < 0.3
+    assert "did not repeat the loss" in run.recording.setup.unobserved[-1]
+
+
 class Flexible(nn.Module):
     def __init__(self, attend):
         super().__init__()

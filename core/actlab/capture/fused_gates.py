@@ -36,7 +36,7 @@ def measure_glu(recorder: SiteRecorder, call: Call, place: Place) -> None:
 
 def measure_recurrent(recorder: SiteRecorder, call: Call, inputs: list[Tensor], path: str) -> None:
     """Measure each gate of a recurrent layer or cell as a layer of its own."""
-    record_inputs(recorder, inputs, weight="", axis=-1, place=None)
+    record_inputs(recorder, inputs, weight_name="", axis=-1, place=None)
     recorder.has_activation = True
     if any(site.module == path and site.label for site in recorder.current.detail.skipped):
         return  # its gates have had enough rows, and working them out again is costly

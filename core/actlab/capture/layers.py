@@ -17,10 +17,10 @@ def record_layer(
 ) -> bool:
     """If a call applies weights, note what it reads, start a new origin, and return True.
 
-    A `matmul` of two signals, as in attention, applies none.
+    A `matmul` of two signals, as in attention, uses no weights, so for it the result is False.
     """
-    current = recorder.current
-    named_weight = current.provenance.weight_among(inputs) if operation.is_layer else None
+    forward_pass = recorder.current
+    named_weight = forward_pass.provenance.weight_among(inputs) if operation.is_layer else None
     if named_weight is None:
         return False
     name, weight = named_weight
@@ -29,40 +29,47 @@ def record_layer(
         recorder.stacked_weights.add(name)
 
     record_inputs(recorder, inputs, name, axis, place)
-    is_first_layer = not current.output_weight  # whose input may well come from another network
-    if place.in_model and not is_first_layer and any(map(current.provenance.is_untracked, inputs)):
-        current.unobserved.append(
+    # The first layer's input may rightly come from another network, so it gets no warning.
+    is_first_layer = not forward_pass.wires.uses
+    if (
+        place.in_model
+        and not is_first_layer
+        and any(map(forward_pass.provenance.is_untracked, inputs))
+    ):
+        forward_pass.unobserved.append(
             f"The input of {recorder.index.layer_of(name)} comes from code that cannot be "
             "followed, such as a TorchScript function."
         )
-    current.provenance.start(output, name, axis, inputs=inputs)
-    current.wires.uses[name] += 1
-    current.on_layer(name, output, axis)
+    forward_pass.provenance.start(output, name, axis, inputs=inputs)
+    forward_pass.wires.uses[name] += 1
+    forward_pass.on_layer(name, output, axis)
     return True
 
 
 def record_inputs(
-    recorder: SiteRecorder, inputs: list[Tensor], weight: str, axis: int, place: Place | None
+    recorder: SiteRecorder, inputs: list[Tensor], weight_name: str, axis: int, place: Place | None
 ) -> None:
-    """Note that a layer reads some tensors along `axis`, which makes their sites hidden layers.
+    """Record the tensors that some weights are applied to, with their units along `axis`.
 
-    `place` is None for a recurrent layer, which has activations of its own.
+    The activations that made those tensors now count as hidden layers. One that was not recognised
+    gets a warning. If the model has had no activation so far, the input is measured as it is.
+    A recurrent layer has activations of its own, so its `weight_name` is "" and its `place` None.
     """
-    current = recorder.current
+    forward_pass = recorder.current
     for tensor in inputs:
-        origin = current.provenance.get(tensor)
+        origin = forward_pass.provenance.get(tensor)
         if origin is None or not origin.is_signal:
             continue
-        current.read_by_layer |= origin.sites
-        current.wires.note_read(tensor, weight, axis)
+        forward_pass.read_by_layer |= origin.sites
+        forward_pass.wires.note_read(tensor, weight_name, axis)
         if _has_unrecognised_activation(tensor, origin):
-            current.unobserved.append(
+            forward_pass.unobserved.append(
                 f"The activation after {recorder.index.layer_of(origin.weight)} is written with "
                 f"{origin.inline_operation} and other tensors; put it in a module of its own to "
                 "have it measured."
             )
         elif origin.pre_activation and place and not recorder.has_activation:
-            _measure_linear(recorder, tensor, Place(place.path))
+            _measure_linear(recorder, tensor, place._replace(dedicated=False))
 
 
 def _unit_axis(operation: Operation, weight: Tensor, inputs: list[Tensor]) -> int:

@@ -1,8 +1,9 @@
 """The user's model as a structure: its paths, its weights, and the names that layers are given."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,8 @@ from actlab.capture.sites import ObservedActivation, Site
 from actlab.capture.tensors import tensors_in
 from actlab.errors import InputError
 from actlab.private_torch.compiler import COMPILED_CHILD
+
+T = TypeVar("T")
 
 # In eval mode and without gradients, each of these may run as one fused operation.
 MODULES_WITH_FAST_PATH = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
@@ -28,6 +31,31 @@ HOW_TO_WRAP_TENSORS = """. Wrap raw tensors in one, and call that in place of yo
             return torch.relu(x @ self.w1) @ self.w2
 
 Updates by hand, to its parameters(), need no optimizer"""
+
+
+class ByModule(Mapping[nn.Module, T]):
+    """A mapping that tells modules apart by identity.
+
+    A dict would not do: a torchmetrics metric changes its hash as it runs, and overloads `==`.
+    """
+
+    def __init__(self, items: Iterable[tuple[nn.Module, T]] = ()) -> None:
+        self._items = {id(module): (module, value) for module, value in items}
+
+    def __getitem__(self, module: nn.Module) -> T:
+        return self._items[id(module)][1]
+
+    def __setitem__(self, module: nn.Module, value: T) -> None:
+        self._items[id(module)] = module, value
+
+    def __contains__(self, module: object) -> bool:
+        return id(module) in self._items
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return (module for module, _ in self._items.values())
+
+    def __len__(self) -> int:
+        return len(self._items)
 
 
 class ModuleIndex:
@@ -63,12 +91,12 @@ class ModuleIndex:
     def point_at(self, model: nn.Module) -> None:
         """Index another model, usually a private copy, with the same choices."""
         self.model = model
-        self._activations: dict[nn.Module, ObservedActivation | None] = {}
+        self._activations = ByModule[ObservedActivation | None]()
         self.refresh()
 
     def refresh(self) -> None:
         """Index the model again, since modules and parameters may be replaced in mid-run."""
-        self.paths = {module: _tidy(path) for path, module in self.model.named_modules()}
+        self.paths = ByModule((module, _tidy(path)) for path, module in self.model.named_modules())
         self.weights = {_tidy(name): tensor for name, tensor in self.model.named_parameters()}
         self.parameters = {id(tensor): name for name, tensor in self.weights.items()}
         self.sharded = any(hasattr(tensor, "to_local") for tensor in self.weights.values())

@@ -109,18 +109,26 @@ CONCATENATION = Operation(changes_unit_count=True, joins=True)
 DROPOUT = Operation(is_dropout=True)
 NORM = Operation(is_norm=True)
 CHANNEL_NORM = replace(NORM, normalises_channels=True, changes_unit_count=True)
+# It changes the type or the place of the numbers, and not their values.
 CAST = Operation(is_cast=True, is_view=True)
+# With constants for its other arguments, it is a * x + b.
 AFFINE = Operation(is_affine=True)
 ADDITION = replace(AFFINE, stays_linear=True, joins=True)
 MULTIPLICATION = replace(AFFINE, multiplies=True)
+# Any other function of each number. It is a layer if the next layer reads its result.
 CURVED = Operation(is_curved=True)
+# As CURVED. If it mixes in other tensors, the user is told that a layer was missed.
 INLINE_PART = replace(CURVED, starts_inline_activation=True)
+# A comparison, whose result may be used to keep only some units.
 THRESHOLD = replace(CURVED, selects=True, has_no_slope=True)
+# One of PyTorch's activations. It is a layer wherever it is applied to a signal.
 ACTIVATION = replace(CURVED, is_activation=True)
+# People use it as an activation and for other things, so it needs a pre-activation.
 POSSIBLE_ACTIVATION = replace(CURVED, may_be_activation=True)
 POOLING = Operation(is_pooling=True, blends=True)
 ATTENTION = Operation(is_attention=True)
 RECURRENT = Operation(is_recurrent=True)
+# It measures how alike two signals are, as a contrastive loss does.
 COMPARISON = Operation(compares=True)
 
 OPERATIONS: dict[str, Operation] = {
@@ -354,6 +362,5 @@ def names_where(has_trait: Callable[[Operation], bool]) -> frozenset[str]:
 # The names of the operations with one trait, for code that has only a name to go by.
 ACTIVATION_NAMES = names_where(lambda operation: operation.is_activation)
 POSSIBLE_ACTIVATION_NAMES = names_where(lambda operation: operation.may_be_activation)
-ELEMENTWISE_NAMES = names_where(lambda operation: operation.is_elementwise)
 DROPOUT_NAMES = names_where(lambda operation: operation.is_dropout)
 COMPARISON_NAMES = names_where(lambda operation: operation.compares)

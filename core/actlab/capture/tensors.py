@@ -130,10 +130,12 @@ def flag_rows(tensor: Tensor, axis: int, rows: Tensor) -> Tensor:
 def as_stack(tensor: Tensor, axis: int) -> Tensor:
     """Reshape to a stack of one layer, (1, outer, units, inner), as `measure.reduce` takes it.
 
-    Images of shape (N, C, H, W) become (1, N, C, H * W). No copy is made if the tensor is
-    contiguous, or if its units lie last in memory.
+    The result depends on how the tensor lies in memory, so as to avoid a copy. Ordinary images of
+    shape (N, C, H, W) become (1, N, C, H * W), and channels-last ones (1, N * H * W, C, 1).
     """
-    if tensor.movedim(axis, -1).is_contiguous() or not tensor.is_contiguous():
+    units_lie_last = tensor.movedim(axis, -1).is_contiguous()
+    needs_copy = not tensor.is_contiguous()
+    if units_lie_last or needs_copy:
         return as_rows(tensor, axis)[None, ..., None]
     return tensor.detach().view(1, math.prod(tensor.shape[:axis]), tensor.shape[axis], -1)
 

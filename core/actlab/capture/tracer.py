@@ -151,12 +151,17 @@ class Tracer(Generic[PassType]):
         return is_model and self.wants_pass()
 
     def _is_traced_here(self) -> bool:
-        """Inside `backward`, a checkpoint repeats a forward pass that has been seen already."""
-        return self.follows_this_thread and not private_torch.in_backward()
+        """Inside `backward`, a checkpoint repeats a forward pass that has been seen already. Inside
+        `vmap` or `grad`, tensors are only placeholders, which cannot be measured."""
+        if not self.follows_this_thread:
+            return False
+        return not (private_torch.in_backward() or private_torch.in_function_transform())
 
     def _enter(self, module: nn.Module, args: tuple) -> None:
         outermost = self._running.inside[:1] + self._running.outside[:1]
-        if module in outermost:  # so its previous call was left without a word
+        if any(
+            module is running for running in outermost
+        ):  # so its previous call was left without a word
             self.reset()
         if self._running.skipped is not None:
             return
@@ -235,9 +240,10 @@ class Tracer(Generic[PassType]):
             return
         is_model_part = module in self.index.paths
         stack = running.inside if is_model_part else running.outside
-        if module not in stack:
+        depths = [depth for depth, entered in enumerate(stack) if entered is module]
+        if not depths:
             return
-        del stack[stack.index(module) :]
+        del stack[depths[0] :]
         pre_activation = running.skipped_input
         running.skipped = running.skipped_input = None
         if not self.passes:

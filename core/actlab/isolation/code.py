@@ -41,6 +41,16 @@ def is_library_code(code: CodeType) -> bool:
     return code.co_filename.startswith(LIBRARY_FOLDERS)
 
 
+def users_classes(kind: type) -> list[type]:
+    """Return a class and its bases, as far as they have a method that the user wrote."""
+    return [base for base in kind.__mro__ if users_methods(base)]
+
+
+def users_methods(kind: type) -> list[FunctionType]:
+    methods = [value for value in vars(kind).values() if isinstance(value, FunctionType)]
+    return [method for method in methods if not is_library_code(method.__code__)]
+
+
 def with_nested_code(code: CodeType) -> Iterator[CodeType]:
     """Yield some code, and that of each function, lambda or comprehension written inside it."""
     yield code

@@ -6,6 +6,7 @@ the call is made, on one thread only. Ours raises an exception at any call that 
 """
 
 import os
+import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from actlab.private_torch.hooks import MODULE_CALL_CODE, MODULE_HOOK_DICTS
 
 WRITES_OUTPUT = "its forward pass prints, logs or writes to a file"
 CHANGES_VARIABLE = "its forward pass changes the variable `{}`, which is not part of the model"
+USES_GENERATOR = "its forward pass uses the random generator `{}`, which is not part of the model"
 CALLS_OTHER_MODULE = "its forward pass calls a {} that is not part of the model"
 USES_OPERATOR = "its forward pass uses an operator that has to be compiled"
 IS_PROFILED = "a profiler is running"
@@ -40,6 +42,7 @@ HANDING_OVER = {
 SYSTEM_CALLS = frozenset({
     "rename", "replace", "remove", "unlink", "mkdir", "rmdir", "chdir", "system", "kill", "putenv",
 })  # fmt: skip
+GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 MODULE_MAKING_CODE = {"__init__", "__setstate__"}  # the names of the methods that make a module
 
 
@@ -90,7 +93,7 @@ def unconfined(function: Callable) -> Callable:
         finally:
             sys.setprofile(warden)
 
-    return torch.utils.hooks.unserializable_hook(call)
+    return call
 
 
 class _Warden:
@@ -152,6 +155,9 @@ class _Warden:
         for name in sorted(code.changed_outer_variables(frame.f_code)):
             if self._outlasts_pass(name, frame):
                 self._stop(CHANGES_VARIABLE.format(name))
+        for name in sorted(code.global_names(frame.f_code)):
+            if isinstance(frame.f_globals.get(name), GENERATORS):
+                self._stop(USES_GENERATOR.format(name))
         self._inner_code.update(code.with_nested_code(frame.f_code))
 
     def _outlasts_pass(self, name: str, frame: FrameType) -> bool:

@@ -43,9 +43,8 @@ from actlab.isolation.reducers import (
     identity,
     reduce_as_usual,
     reduce_weak_reference,
-    set_attributes,
 )
-from actlab.isolation.stand_ins import OUTLETS, Sink, Uncopied
+from actlab.isolation.stand_ins import OUTLETS, Sink, Uncopied, is_outlet
 from actlab.isolation.tensors import TensorCopier, has_room_for
 from actlab.private_torch import compiler
 from actlab.private_torch.hooks import MODULE_HOOK_DICTS
@@ -65,8 +64,8 @@ SHARED_TYPES = (
     DataLoader,
     Dataset,
 )
-# A function that the model holds gets its own copy of each global variable of these types.
-COPIED_GLOBALS = (Tensor, nn.Module, list, dict, set, deque)
+# The copy gets its own class variables of these types, and its functions their own such globals.
+COPIED_VARIABLES = (Tensor, nn.Module, list, dict, set, deque)
 
 MayShare = Callable[[Any], bool]
 
@@ -183,19 +182,19 @@ class _StructurePickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         """Say how to rebuild an object, in the form that `__reduce__` returns."""
+        if type(value) in weakref.ProxyTypes or type(value) is weakref.ref:
+            return reduce_weak_reference(value) or _as_it_is(value)
         if isinstance(value, nn.Module):
             return self._reduce_module(value)
         if id(value) in self._hook_dict_ids:
             return self._reduce_hooks(value)
         if isinstance(value, FunctionType):
-            return _reduce_function(value)
+            return _reduce_function(value, self._hook_filter.globals_read_by_forward)
         if isinstance(value, MethodType):
             return MethodType, (value.__func__, value.__self__)
         if isinstance(value, Optimizer):
             return _reduce_optimizer(value)
-        if isinstance(value, weakref.ref):
-            return reduce_weak_reference(value) or _as_it_is(value)
-        if isinstance(value, OUTLETS):
+        if is_outlet(value):
             return Sink, ()
         if type(value) in copyreg.dispatch_table:
             return NotImplemented
@@ -219,13 +218,31 @@ class _StructurePickler(pickle.Pickler):
         self._hook_dict_ids.update(id(getattr(module, name)) for name in MODULE_HOOK_DICTS)
         kind = type(module)
         # A module's own `__reduce__` might name a global, and a parametrised one refuses outright.
-        if kind.__reduce__ is object.__reduce__ and not is_parametrized(module):
-            return empty_instance, (kind,), module.__getstate__()
-        return empty_instance, (kind,), dict(vars(module)), None, None, set_attributes
+        has_own_state = kind.__reduce__ is object.__reduce__ and not is_parametrized(module)
+        own_state = module.__getstate__() if has_own_state else None
+        attributes = _class_variables(module) | ({} if has_own_state else vars(module))
+        return empty_instance, (kind,), (own_state, attributes), None, None, _fill_module
 
     def _reduce_hooks(self, hooks: OrderedDict) -> Reduced:
         kept = [(key, hook) for key, hook in hooks.items() if self._hook_filter.keeps(hook)]
         return OrderedDict, (), None, None, iter(kept)
+
+
+def _class_variables(module: nn.Module) -> dict[str, Any]:
+    """`self.seen.append(x)` may change a list that belongs to the class, so a copy gets one too."""
+    variables = {}
+    for kind in reversed(code.users_classes(type(module))):
+        for name, value in vars(kind).items():
+            if isinstance(value, COPIED_VARIABLES) and not name.startswith("__"):
+                variables[name] = value
+    return {name: value for name, value in variables.items() if name not in vars(module)}
+
+
+def _fill_module(module: nn.Module, state: tuple[Any, dict[str, Any]]) -> None:
+    own_state, attributes = state
+    if own_state is not None:
+        module.__setstate__(own_state)
+    vars(module).update(attributes)
 
 
 def _is_set_aside(value: Any) -> bool:
@@ -233,22 +250,26 @@ def _is_set_aside(value: Any) -> bool:
         return True
     if isinstance(value, BuiltinFunctionType):
         # A method such as `log.append` has to be bound to the copy of its list.
-        return not isinstance(value.__self__, (*COPIED_GLOBALS, *OUTLETS))
+        return not isinstance(value.__self__, (*COPIED_VARIABLES, *OUTLETS))
     if isinstance(value, FunctionType):
         return code.is_library_code(value.__code__) and not value.__closure__
     return type(value).__module__ == "torch._ops"
 
 
-def _reduce_function(function: FunctionType) -> Reduced:
-    """A function gets its own closure and globals, so that it refers to the copy of the model."""
+def _reduce_function(function: FunctionType, shared_ids: set[int]) -> Reduced:
+    """A function gets its own closure and globals, so that it refers to the copy of the model.
+
+    `shared_ids` are of the globals that it has to go on sharing with the model's classes.
+    """
     original = compiler.uncompiled(function)
     if original is not function:
         return identity, (original,)
     copied_globals = {}
     if not code.is_library_code(function.__code__):
         for name in code.global_names(function.__code__):
-            if isinstance(function.__globals__.get(name), COPIED_GLOBALS):
-                copied_globals[name] = function.__globals__[name]
+            value = function.__globals__.get(name)
+            if isinstance(value, COPIED_VARIABLES) and id(value) not in shared_ids:
+                copied_globals[name] = value
     state = code.closure_of(function), copied_globals, function.__defaults__, vars(function)
     return _empty_function, (_Shared(function),), state, None, None, _fill_function
 

@@ -35,7 +35,10 @@ class HookFilter:
 
     def __init__(self, model: nn.Module) -> None:
         self._packages = {_package_of(type(module)) for module in model.modules()} | {"torch"}
-        self._attribute_ids: set[int] = set()
+        # The ids of the global lists and dicts that the model's methods read. A hook that fills one
+        # is passing features on to `forward`.
+        self.globals_read_by_forward = _containers_read_by(model)
+        self._attribute_ids = set(self.globals_read_by_forward)
         for module in model.modules():
             for value in list(vars(module).values()):
                 self._attribute_ids.add(id(value))
@@ -68,6 +71,16 @@ class HookFilter:
         if not isinstance(value, FunctionType) or _writes_output_or_variables(value):
             return False
         return all(self._stays_inside(part, visited) for part in _values_used_by(value))
+
+
+def _containers_read_by(model: nn.Module) -> set[int]:
+    kinds = {base for module in model.modules() for base in code.users_classes(type(module))}
+    ids: set[int] = set()
+    for method in (method for kind in kinds for method in code.users_methods(kind)):
+        only_read = code.global_names(method.__code__) - code.changed_variables(method.__code__)
+        values = [method.__globals__.get(name) for name in only_read]
+        ids.update(id(value) for value in values if isinstance(value, list | dict))
+    return ids
 
 
 def _unwrapped(hook: Any) -> tuple[Any, list[Any]]:

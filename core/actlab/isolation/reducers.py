@@ -25,10 +25,15 @@ def set_attributes(target: Any, attributes: dict[str, Any]) -> None:
     vars(target).update(attributes)
 
 
-def reduce_weak_reference(reference: weakref.ref) -> Reduced | None:
-    """A weak reference to a part of the model is to point at the copy of that part."""
-    target = reference()
-    return (weakref.ref, (target,)) if isinstance(target, nn.Module | Tensor) else None
+def reduce_weak_reference(reference: Any) -> Reduced | None:
+    """A weak reference or proxy to a part of the model is to point at the copy of that part."""
+    if type(reference) is weakref.ref:
+        target = reference()
+        return (weakref.ref, (target,)) if isinstance(target, nn.Module | Tensor) else None
+    if not isinstance(reference, nn.Module):
+        return None
+    bound_method: Any = reference.train  # the only way to get at a proxy's target
+    return weakref.proxy, (bound_method.__self__,)
 
 
 def reduce_as_usual(value: Any) -> Reduced | str:
@@ -36,7 +41,12 @@ def reduce_as_usual(value: Any) -> Reduced | str:
 
     Pickle would ask the empty object for `__setstate__`, which upsets many a `__getattr__`.
     """
-    reduced = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    try:
+        reduced = value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    except (
+        pickle.PicklingError
+    ):  # it refuses on principle, as Accelerate's wrapper of `forward` does
+        return empty_instance, (type(value),), vars(value), None, None, set_attributes
     if isinstance(reduced, str) or hasattr(type(value), "__setstate__"):
         return reduced
     has_attributes = len(reduced) == 5 and isinstance(reduced[2], dict)

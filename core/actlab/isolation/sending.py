@@ -45,7 +45,7 @@ def to_bytes(parts: Mapping[str, Any]) -> bytes:
 
         def reducer_override(self, value: Any) -> Any:
             visited.append(value)
-            replacement = _reduce_code(value) or _reduce_resource(value)
+            replacement = _reduce_resource(value) or _reduce_code(value)
             return replacement or super().reducer_override(value)
 
     # Unlike `pickle`, `torch.save` writes a storage only once, however many tensors view it.
@@ -103,6 +103,8 @@ class _NotebookCells:
 def _reduce_code(value: Any) -> Reduced | str | None:
     """For the code, modules and wrappers that cloudpickle refuses or spoils."""
     kind = type(value)
+    if kind is weakref.ref or kind in weakref.ProxyTypes:
+        return reduce_weak_reference(value)
     if kind is CodeType:  # cloudpickle would drop the name of its file, which messages need
         return marshal.loads, (marshal.dumps(value),)
     if kind is FunctionType and hasattr(value, "get_compiler_config"):  # from `torch.compile`
@@ -113,10 +115,9 @@ def _reduce_code(value: Any) -> Reduced | str | None:
         # Its class was made on the fly, so it refuses to be pickled. cloudpickle can send a class.
         original: Any = parametrize.type_before_parametrizations(value)
         return empty_instance, (kind,), original.__getstate__(value)
-    if kind is weakref.ref:
-        return reduce_weak_reference(value)
     is_instance = not isinstance(value, type | ModuleType | nn.Module | torch.Tensor)
-    if is_instance and hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__"):
+    has_own_rules = hasattr(kind, "__getattr__") or kind.__getstate__ is not object.__getstate__
+    if is_instance and has_own_rules and not hasattr(kind, "__setstate__"):
         return reduce_as_usual(value)
     return None
 

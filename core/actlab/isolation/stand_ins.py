@@ -24,6 +24,12 @@ OUTLETS = (
 )
 
 
+def is_outlet(value: object) -> bool:
+    """TensorBoard's writer is told by its name, so that TensorBoard need not be imported."""
+    is_writer = any(kind.__name__ == "SummaryWriter" for kind in type(value).__mro__)
+    return is_writer or isinstance(value, OUTLETS)
+
+
 class Sink:
     """Stands in for a file, a logger, a queue or a lock. It ignores whatever is done to it."""
 

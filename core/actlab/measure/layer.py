@@ -63,7 +63,7 @@ class LayerStats:
     examples: int
     counts: np.ndarray  # (REGIONS, units): the rows on which the unit lay in each region
     totals: np.ndarray  # (4, units): sums of pre-activations, outputs, |outputs| and outputs²
-    peak: float  # the largest output
+    peak: float  # the largest output, which becomes the metric `act_max`
     sample: np.ndarray  # (SAMPLE_ROWS, units) pre-activations, or NaN if they are not known
     histogram: np.ndarray | None = None  # (HISTOGRAM_BINS,): of the pre-activations
     gradient: GradientStats = field(default_factory=GradientStats)

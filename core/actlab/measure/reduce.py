@@ -43,11 +43,12 @@ class Reduction:
     def stats(self, arrays: list[np.ndarray]) -> list[LayerStats]:
         """Make the statistics of each layer in the stack from `tensors`, read as arrays."""
         sums, peaks_and_scales, samples = arrays[:3]
+        chunk_peaks, chunk_scales = peaks_and_scales.swapaxes(0, 1)  # each (chunks, layers)
         histograms = arrays[3].astype(np.float32) if len(arrays) > 3 else None
         rows = sum(self.chunk_rows)
-        totals = self._totals(sums[:, :MOMENTS], scales=peaks_and_scales[:, 1, :, None])
+        totals = self._totals(sums[:, :MOMENTS], scales=chunk_scales[:, :, None])
         counts = self._counts(sums[:, MOMENTS:].sum(axis=0), rows)
-        peaks = peaks_and_scales[:, 0].max(axis=0).tolist()
+        peaks = chunk_peaks.max(axis=0).tolist()
         return [
             LayerStats(
                 curve=self.curve,

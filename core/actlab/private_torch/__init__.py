@@ -61,6 +61,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_function_transform() -> bool:
+    """Whether this thread is inside one of `torch.func`'s transforms, such as `vmap`."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def in_autograd_function() -> bool:
     """Whether this is the `forward` of an `autograd.Function`, such as a reentrant checkpoint.
 

@@ -19,6 +19,7 @@ ATTRIBUTES = (
     "_C.DisableTorchFunction",
     "_C._DisableAutocast",
     "_C._EnableTorchFunction",
+    "_C._are_functorch_transforms_active",
     "_C._current_graph_task_id",
     "_C._is_fwd_grad_enabled",
     "_C._len_torch_dispatch_stack",

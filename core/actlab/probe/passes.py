@@ -9,10 +9,11 @@ from actlab.capture import ModuleIndex
 from actlab.capture.origin import Origin
 from actlab.capture.passes import Call, Detail, ForwardPass, Guard
 from actlab.capture.tensors import tensors_in
+from actlab.isolation.tensors import cloned
 from actlab.measure.baselines import LossSpec
 from actlab.probe import written_losses
 from actlab.probe.losses import LOSSES, LossRecord, read_loss
-from actlab.probe.replay import CallGraph
+from actlab.probe.replay import CallGraph, RecordedCall
 
 # A loss that is written out usually starts with one of these, of the prediction and the target.
 SUBTRACTIONS = frozenset({"sub", "rsub"})
@@ -56,6 +57,8 @@ class TrainingPass(ForwardPass):
         self.misuses: set[str] = set()  # of calls that a gradient came back through
         self._name_of = index.name_of
         self._input_versions: list[int] = []  # they change if the model overwrites its arguments
+        self._first_input_id: int | None = None  # it changes if a pre-hook replaces that input
+        self._recorded_call: RecordedCall | None = None  # of the module that is running
         self._awaits_gradient = False  # whether a hook is in place that will set `trained`
         self._last_layer_output: Tensor | None = None
         # The first tensor with a gradient that the loop compared with a target by subtraction.
@@ -65,11 +68,17 @@ class TrainingPass(ForwardPass):
     def on_enter(self, args: tuple) -> None:
         super().on_enter(args)
         self._input_versions = _versions(args)
+        self._first_input_id = _id_of_first_tensor(args)
+        self._recorded_call = self.graph.begin("module", args, private_torch.hooked_kwargs())
 
     def on_return(self, call: Call) -> None:
         super().on_return(call)
-        inputs_intact = _versions(call.args) == self._input_versions
-        self.graph.add(call, usable=inputs_intact)
+        recorded, self._recorded_call = self._recorded_call, None
+        if recorded:
+            recorded.overwrites_input = _versions(call.args) != self._input_versions
+            if _id_of_first_tensor(call.args) not in (None, self._first_input_id):
+                recorded.hooked_input = cloned(tensors_in(call.args)[0])
+            self.graph.finish(recorded, call)
         for output in tensors_in(call.result):
             self._mark_trained_on_gradient(output)
 
@@ -191,6 +200,11 @@ class TrainingPass(ForwardPass):
 def _versions(args: tuple) -> list[int]:
     """Return each tensor's count of in-place changes."""
     return [private_torch.version(tensor) for tensor in tensors_in(args)]
+
+
+def _id_of_first_tensor(args: tuple) -> int | None:
+    tensors = tensors_in(args)
+    return id(tensors[0]) if tensors else None
 
 
 def _output_squashed(origin: Origin | None) -> dict[str, float]:

@@ -48,9 +48,11 @@ class RecordedCall:
     """A call of the model or of a torch function. Its tensors have become copies and slots."""
 
     name: str  # torch's name for the function, or "module" for the model or a part of it
-    func: Callable
-    autocast: dict[str, Any]  # the arguments of the `torch.autocast` that was in force
-    output_shape: torch.Size  # of the first tensor that it returned
+    func: Any = None  # the function or the module
+    autocast: dict[str, Any] = field(default_factory=dict)  # the `torch.autocast` that was in force
+    output_shape: tuple[int, ...] = ()  # of the first tensor that it returned
+    overwrites_input: bool = False
+    hooked_input: Tensor | None = None  # what a pre-hook made of the first input, if it changed it
     arguments: tuple[tuple, dict] = field(default_factory=lambda: ((), {}))
     needs: list[int] = field(default_factory=list)  # the numbers of the calls behind its slots
     size: int = 0  # in bytes, of its copies
@@ -92,18 +94,28 @@ class CallGraph:
     def _tensors(self) -> list[Tensor]:
         return tensors_in([call.arguments for call in self.calls.values()])
 
-    def add(self, made: Call, *, usable: bool = True) -> None:
-        """Record a call. It is not `usable` if it overwrote its input before that was copied."""
-        outputs = tensors_in(made.result)
-        if not outputs:
-            return
-        if len(self.calls) >= MOST_CALLS or (self.size > KEPT_BYTES and made.name == "module"):
+    def add(self, made: Call) -> None:
+        """Record a call of a torch function, which has returned."""
+        if tensors_in(made.result):
+            self.finish(self.begin(made.name, made.args, made.kwargs), made)
+
+    def begin(self, name: str, args: tuple, kwargs: dict) -> RecordedCall:
+        """Copy the arguments of a call. For the model, that has to be done before it runs, since
+        it may overwrite them, and its own hooks may replace them."""
+        if len(self.calls) >= MOST_CALLS or (self.size > KEPT_BYTES and name == "module"):
             self.calls, self.size, self._slots = {}, 0, TensorMap()
-        autocast = _autocast_on(outputs[0].device.type)
-        call = RecordedCall(made.name, made.func, autocast, outputs[0].shape, replayable=usable)
+        call = RecordedCall(name)
         call.arguments = map_nested(
-            (made.args, made.kwargs), Tensor, lambda tensor: self._stand_in(tensor, call)
+            (args, kwargs), Tensor, lambda tensor: self._stand_in(tensor, call)
         )
+        return call
+
+    def finish(self, call: RecordedCall, made: Call) -> None:
+        """Add a call that `begin` returned, now that it has been made."""
+        outputs = tensors_in(made.result)
+        call.func = made.func
+        call.autocast = _autocast_on(outputs[0].device.type)
+        call.output_shape = outputs[0].shape
         number = len(self.calls)
         for position, tensor in enumerate(outputs):
             self._slots[tensor] = Slot(number, position)
@@ -201,6 +213,8 @@ class CallGraph:
 
         for number, call in self.calls.items():
             args, kwargs = map_nested(call.arguments, Slot, result_of)
+            if call.overwrites_input:
+                args = map_nested(args, Tensor, Tensor.clone)
             with torch.autocast(**call.autocast) if call.autocast["enabled"] else no_autocast():
                 result = call.func(*args, **kwargs)
             results[number] = tensors_in(args[0] if call.name == "setitem" else result)
@@ -239,11 +253,12 @@ class Batch:
 
     @property
     def x(self) -> Tensor | None:
-        """The model's first input, if that is an ordinary batch of numbers."""
+        """The first input of the model's `forward`, if that is an ordinary batch of numbers."""
         inputs = self.graph.inputs
         if not inputs:
             return None
-        x = inputs[0]
+        first_call = next(iter(self.graph.calls.values()))
+        x = inputs[0] if first_call.hooked_input is None else first_call.hooked_input
         return x if x.ndim and x.numel() and not (x.is_sparse or x.is_complex()) else None
 
 

@@ -1,9 +1,12 @@
 """Follows training steps from the model to the loss and back, and merges them into a window."""
 
 import math
+from collections.abc import Callable
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
 
 from actlab import private_torch
 from actlab.capture import ModuleIndex, Tracer
@@ -35,6 +38,23 @@ class SamplerListener:
         """A batch has been trained on. `step_graph` has all the calls of its step so far."""
 
 
+class GradientHook:
+    """A hook on a tensor of the user's, which can let go of all that it refers to.
+
+    A script's last loss lives on until the script exits, and with it the hooks on its graph. The
+    garbage collector cannot see through that graph. So a hook that still led back to the model
+    would keep the script's globals alive for good, and its open files would never be flushed.
+    """
+
+    def __init__(self, function: Callable) -> None:
+        self.function: Callable | None = function
+        unserializable_hook(self)  # or PyTorch warns when the user saves the tensor
+
+    def __call__(self, *gradients: object) -> None:
+        if function := self.function:
+            function(*gradients)
+
+
 class Sampler(Tracer[TrainingPass]):
     """A tracer of training steps. Only passes that get a gradient count, so validation does not.
 
@@ -59,6 +79,7 @@ class Sampler(Tracer[TrainingPass]):
         self._checks = checks
         self._listener = listener or SamplerListener()
         self._step = 0
+        self._gradient_hooks = WeakSet[GradientHook]()  # of this step
         self._graph = CallGraph()
         self._in_closure = False
         # The gradients of this step so far, over those of one mean loss. It is 0 until the first
@@ -126,6 +147,9 @@ class Sampler(Tracer[TrainingPass]):
             self._keep(waiting[-1:], None)
 
     def _forget_step(self) -> None:
+        for hook in list(self._gradient_hooks):
+            hook.function = None
+        self._gradient_hooks.clear()
         self.passes.clear()
         self._graph = CallGraph()
         self._gradient_scale = 0.0
@@ -134,7 +158,12 @@ class Sampler(Tracer[TrainingPass]):
     # What the tracer reports.
 
     def new_pass(self, first: nn.Module) -> TrainingPass:
-        return TrainingPass(first, self.index, self.detail, self._guard, self._graph)
+        return TrainingPass(first, self.index, self.detail, self._hook_for_step, self._graph)
+
+    def _hook_for_step(self, function: Callable) -> GradientHook:
+        hook = GradientHook(self._guard(function))
+        self._gradient_hooks.add(hook)
+        return hook
 
     def wants_pass(self) -> bool:
         if self._closure_is_repeating or is_being_exported():

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.hooks import unserializable_hook
 
 from actlab.private_torch import untraced
 
@@ -29,8 +28,7 @@ class FaultGuard:
         def guarded(*args: Any) -> Any:
             return self.run(untraced, function, *args)
 
-        # Otherwise PyTorch warns when the user saves a tensor that has this hook.
-        return unserializable_hook(guarded)
+        return guarded
 
     @property
     def in_watching_process(self) -> bool:

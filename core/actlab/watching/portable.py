@@ -85,7 +85,9 @@ def make_portable(graph: CallGraph, index: ModuleIndex) -> tuple[list[Tensor], C
         kwargs_are_constants = call.name in LOSSES and len(args) >= 2
         if not kwargs_are_constants:
             kwargs = map_nested(kwargs, Tensor, refer_to)
-        return replace(call, func=func, arguments=(args, kwargs), autocast=autocast)
+        return replace(
+            call, func=func, arguments=(args, kwargs), autocast=autocast, hooked_input=None
+        )
 
     return tensors, graph.with_calls(convert)
 
@@ -102,7 +104,7 @@ def is_input_and_target(batch: Sequence[Any]) -> bool:
     return len(tensors) == 2 or _rewards_second_tensor(batch, call.output_shape)
 
 
-def _rewards_second_tensor(batch: Sequence[Any], output_shape: torch.Size) -> bool:
+def _rewards_second_tensor(batch: Sequence[Any], output_shape: tuple[int, ...]) -> bool:
     """Binary cross-entropy that is written out uses both y and 1 − y, in either order.
 
     The target is the one that gives the lower loss when the model's output is close to it.

@@ -187,11 +187,11 @@ class WatchedRun(Run):
         if unseen > 0:
             watcher.frames.note(
                 f"The last {unseen} steps were not measured, so the verdict rests on step "
-                f"{measured_step}. {_why_not_run_again(watcher)}Pass `steps=` to watch."
+                f"{measured_step}. {_why_no_last_frame(watcher)}Pass `steps=` to watch."
             )
         elif watcher.reason_for_no_replay and watcher.frames.leads and not self._quiet:
             basis = f"The verdict rests on step {measured_step}."
-            output.say(f"Activation Lab: {_why_not_run_again(watcher)}{basis}")
+            output.say(f"Activation Lab: {_why_no_last_frame(watcher)}{basis}")
 
     def task(self) -> Task:
         """The model as it started, on the batches that were kept. This ends the watching."""
@@ -309,9 +309,9 @@ def _as_number(name: str, value: float | Tensor) -> float | Tensor:
         raise InputError(f"{name}: expected a single number") from None
 
 
-def _why_not_run_again(watcher: Watcher) -> str:
+def _why_no_last_frame(watcher: Watcher) -> str:
     reason = watcher.reason_for_no_replay
-    return f"The model was not run again at the end, as {reason}. " if reason else ""
+    return f"The final weights were not measured, as {reason}. " if reason else ""
 
 
 def is_watched(parameter_ids: set[int]) -> bool:

@@ -32,12 +32,16 @@ class SpikeDetector:
         if index.weights[weight_name].is_cpu:
             self._usual_gap = CPU_STEPS_BETWEEN_READINGS
         self._alert_until = ALERT_STEPS
+        self._latest_jump = -math.inf  # the step of the latest reading that had jumped
         self._largest = 0.0
         self._recent_level = math.inf
 
     def read_at(self, step: int) -> None:
         """Bring the next reading forward to this step."""
         self.next_step = step
+
+    def has_jumped_lately(self, step: int) -> bool:
+        return step - self._latest_jump <= ALERT_STEPS
 
     def has_spiked(self, step: int) -> bool:
         """Take a reading, and say whether it is not finite or far above any before it."""
@@ -50,6 +54,8 @@ class SpikeDetector:
         if math.isnan(size):
             size = math.inf  # no later reading is larger, so it counts only once
         self._follow_level(size)
+        if self.has_jumped:
+            self._latest_jump = step
         largest_before, self._largest = self._largest, max(self._largest, size)
         is_first_reading = largest_before == 0 and math.isfinite(size)
         if is_first_reading or size <= SPIKE_FACTOR * largest_before:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from actlab.capture import ModuleIndex
 from actlab.isolation.confinement import UnsafePassError
+from actlab.private_torch import in_function_transform
 from actlab.private_torch.hooks import calls_reported
 from actlab.probe import nans
 from actlab.probe.checks import LoopChecks
@@ -153,8 +154,15 @@ class Watcher(SamplerListener):
         except UnsafePassError as error:
             self.reason_for_no_replay = str(error)
             return None
-        if self._steps.weights_were_overwritten and replay.got_worse(window):
+        if not replay.got_worse(window):
+            return window
+        if self._steps.weights_were_overwritten:
             self.frames.note("Other weights were loaded after the last step; they are not judged.")
+            return None
+        # Either training broke down in its last steps, which would have shown in the gradient, or
+        # the loop gives the model something besides its inputs, which the replay lacks.
+        if not (window.diverged or (self._spikes and self._spikes.has_jumped_lately(self.step))):
+            self.reason_for_no_replay = "a copy of it did not repeat the loss of its latest steps"
             return None
         return window
 
@@ -165,7 +173,7 @@ class Watcher(SamplerListener):
             self._guarded_on_call(args, kwargs)
 
     def _on_training_call(self, args: tuple, kwargs: dict) -> None:
-        if is_being_exported():
+        if is_being_exported() or in_function_transform():
             return
         self._steps.look_for_update_by_hand()
         self._latest_arguments = args, kwargs
