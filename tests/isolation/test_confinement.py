@@ -56,6 +56,7 @@ def swallow_errors():
         lambda: seen.append(1),
         lambda: average.add_(1),
         lambda: generator.random(),
+        lambda: table.__setitem__("key", 1),
         count_on_class,
         store_in_table,
         swallow_errors,

@@ -29,7 +29,7 @@ OUTPUT_FUNCTIONS = frozenset({
 # The methods that change a list, a dict, a set or a deque. A tensor's all end in an underscore.
 CHANGING_METHODS = frozenset({
     "append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "popleft",
-    "popitem", "remove", "discard", "clear", "sort", "reverse",
+    "popitem", "remove", "discard", "clear", "sort", "reverse", "__setitem__", "__setattr__",
 })  # fmt: skip
 VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_FAST")
 COMPUTING = ("BINARY_", "UNARY_", "BUILD_")  # instructions that make a new value of others

@@ -46,7 +46,9 @@ def summary(run: Run) -> str:
         if finding.advice:
             lines.append(f"    Advice (untried): {finding.advice}")
     lines += _dead_unit_lines(run)
-    lines += [f"  Not observed: {sentence}" for sentence in run.recording.setup.unobserved]
+    for sentence in run.recording.setup.unobserved:
+        if sentence not in diagnosis.summary:
+            lines.append(f"  Not observed: {sentence}")
     if run.folder:
         lines.append(f"  {commands(run.folder)}")
     return "\n".join(lines)
