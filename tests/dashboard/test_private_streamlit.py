@@ -4,6 +4,7 @@ tests/browser/test_other_streamlit.py has the checks that are made in the browse
 """
 
 import re
+import sys
 import tomllib
 from pathlib import Path
 from unittest.mock import Mock
@@ -23,6 +24,8 @@ ROOT = Path(__file__).parents[2]
 @pytest.fixture
 def html_of_page(monkeypatch):
     """Returns a function that runs the app up to its page, and returns the HTML that it drew."""
+    # Streamlit leaves the app as `__main__`, which every process that is spawned later would run.
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
     monkeypatch.setattr(client, "Worker", Mock(return_value=Mock(task_file=None)))
     monkeypatch.setattr("ui.common.browser.install", Mock())
     monkeypatch.setattr(st, "navigation", lambda *_, **__: Mock(run=lambda: st.html("The page")))

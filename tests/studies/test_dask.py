@@ -2,6 +2,7 @@
 
 import os
 import signal
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ AXES = {"width": range(3, 13), "lr": [0.1, 1e6]}
 
 
 @pytest.mark.slow
+@patch.dict(os.environ)  # Dask sets OMP_NUM_THREADS and others in this process too
 def test_dask_gives_the_local_table_even_when_a_worker_is_killed(monkeypatch):
     monkeypatch.setattr(parallel, "cores", lambda: 1)
     local = sweep(BASE, **AXES)
