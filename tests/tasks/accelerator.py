@@ -1,12 +1,6 @@
-"""Trains tasks on the CPU and on a make-believe accelerator, and prints how each ended.
-
-As CUDA does, the device refuses to mix its tensors with the CPU's, and does not survive binary
-cross-entropy outside 0 to 1. Registering a device cannot be undone, so it has its own process.
-"""
+"""Trains tasks on the CPU and on a make-believe accelerator, and prints how each ended."""
 
 import json
-import os
-import sys
 from collections import namedtuple
 from functools import partial
 
@@ -14,63 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import actlab
 from actlab.tasks.task import Task
+from testbed.accelerator import DEVICE
 
-_setup_privateuseone_for_python_backend("pretend")
-DEVICE, aten = torch.device("pretend", 0), torch.ops.aten
-torch.pretend.get_rng_state = torch.pretend.set_rng_state = lambda *_: None
-MAY_MIX = (aten.copy_.default, aten.index.Tensor, aten._pack_padded_sequence.default)
 Pair = namedtuple("Pair", "x y")
-
-
-class OnDevice(torch.Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    def __new__(cls, inner):
-        layout = {"strides": inner.stride(), "storage_offset": inner.storage_offset()}
-        made = cls._make_wrapper_subclass(
-            cls, inner.shape, dtype=inner.dtype, device=DEVICE, **layout
-        )
-        made.inner = inner
-        return made
-
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
-        if func not in MAY_MIX and any(t.is_cpu and t.ndim for t in tensors):
-            raise RuntimeError(f"{func} expected all tensors to be on the same device")
-        packs = func is aten._pack_padded_sequence.default
-        if packs and not args[1].is_cpu:
-            raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor")
-        leaves = kwargs.get("device", DEVICE).type == "cpu"
-        leaves |= func is aten.copy_.default and not isinstance(args[0], cls)
-        outer = {id(tensor.inner): tensor for tensor in tensors if isinstance(tensor, cls)}
-        args, kwargs = tree_map_only(cls, lambda tensor: tensor.inner, (args, kwargs))
-        if func is aten.binary_cross_entropy.default and not args[0].equal(args[0].clamp(0, 1)):
-            print("device-side assert triggered", file=sys.stderr, flush=True)
-            os._exit(1)
-        result = func(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
-        if leaves:
-            return result
-        if packs:
-            return cls(result[0]), result[1]
-        return tree_map_only(
-            torch.Tensor, lambda t: outer[id(t)] if id(t) in outer else cls(t), result
-        )
-
-
-def made_on_host(func):
-    return lambda *args, **kwargs: OnDevice(func(*args, **kwargs | {"device": "cpu"}))
-
-
-library = torch.library.Library("aten", "IMPL")
-library.impl("empty.memory_format", made_on_host(aten.empty.memory_format), "PrivateUse1")
-library.impl("empty_strided", made_on_host(aten.empty_strided.default), "PrivateUse1")
 # PyTorch has no generator for such a device, and nothing here draws from one.
 Generator = torch.Generator
 
@@ -138,7 +81,7 @@ def outcome(task):
 
 
 torch.manual_seed(0)
-on_device = {"device": "pretend:0"}  # not a name that `replace` accepts
+on_device = {"device": str(DEVICE)}  # not a name that `replace` accepts
 print(
     json.dumps(
         {

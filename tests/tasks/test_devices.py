@@ -5,7 +5,6 @@ import subprocess
 import sys
 from collections import OrderedDict, UserDict, namedtuple
 from dataclasses import dataclass
-from pathlib import Path
 from types import MappingProxyType
 
 import pytest
@@ -79,9 +78,9 @@ def test_a_loss_module_goes_to_the_device_with_its_weights(mlp, rows):
 
 
 @pytest.mark.slow
-def test_tasks_train_on_an_accelerator_as_on_the_cpu():
-    script = Path(__file__).with_name("accelerator.py")
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+def test_tasks_train_on_an_accelerator_as_on_the_cpu(pytestconfig):
+    command = [sys.executable, "-m", "tests.tasks.accelerator"]
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     outcomes = json.loads(done.stdout)
     for name, (on_cpu, on_device) in outcomes.items():
