@@ -94,15 +94,34 @@ def _wait_until_listening(port: int, process: psutil.Popen) -> None:
     raise RuntimeError("the dashboard did not start")
 
 
+def _executable() -> str | None:
+    """Find the Chromium or Chrome on PATH. None means that of `playwright install chromium`."""
+    installed = [path for name in CHROMIUM_NAMES if (path := shutil.which(name))]
+    return installed[0] if installed else None
+
+
 @contextmanager
 def chromium() -> Iterator[Browser]:
-    """Launch the Chromium or Chrome on PATH, or else the one from `playwright install chromium`."""
-    installed = [path for name in CHROMIUM_NAMES if (path := shutil.which(name))]
-    executable = installed[0] if installed else None
+    """Launch a browser that keeps nothing on disk."""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=executable, args=CHROMIUM_FLAGS)
+        browser = playwright.chromium.launch(executable_path=_executable(), args=CHROMIUM_FLAGS)
         yield browser
         browser.close()
+
+
+@contextmanager
+def window_with_profile(profile: Path) -> Iterator[BrowserContext]:
+    """Launch a browser with its cache in a folder, so that its tabs load as on a later visit."""
+    with sync_playwright() as playwright:
+        window = playwright.chromium.launch_persistent_context(
+            profile,
+            executable_path=_executable(),
+            args=CHROMIUM_FLAGS,
+            viewport={"width": 1440, "height": 900},
+        )
+        window.set_default_timeout(TIMEOUT_MS)
+        yield window
+        window.close()
 
 
 def new_page(browser: Browser, width: int = 1440, height: int = 900, **options: Any) -> Page:
@@ -110,13 +129,6 @@ def new_page(browser: Browser, width: int = 1440, height: int = 900, **options: 
     page = browser.new_page(viewport={"width": width, "height": height}, **options)
     page.set_default_timeout(TIMEOUT_MS)
     return page
-
-
-def new_window(browser: Browser, width: int = 1440, height: int = 900) -> BrowserContext:
-    """Open a window whose tabs share a cache, so that all but the first load quickly."""
-    window = browser.new_context(viewport={"width": width, "height": height})
-    window.set_default_timeout(TIMEOUT_MS)
-    return window
 
 
 def canvas(page: Page, chart: str) -> Locator:

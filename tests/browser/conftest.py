@@ -28,9 +28,25 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="package")
-def window():
-    with driver.chromium() as browser:
-        yield driver.new_window(browser)
+def window(tmp_path_factory):
+    with driver.window_with_profile(tmp_path_factory.mktemp("profile")) as window:
+        yield window
+
+
+@pytest.fixture(scope="package")
+def spare_pages(window):
+    """Tabs that earlier tests have left. One of these loads the dashboard in half the time."""
+    return list(window.pages)
+
+
+def make_spare(page, server):
+    """Leave the dashboard and forget the visit, but stay on its site to keep the tab's process."""
+    page.goto(f"{server.url}_stcore/health")
+    page.evaluate("sessionStorage.clear()")
+    page.mouse.move(0, 0)
+    session = page.context.new_cdp_session(page)
+    session.send("Page.resetNavigationHistory")
+    session.detach()
 
 
 class Tab:
@@ -93,12 +109,14 @@ class Tab:
 
 
 @pytest.fixture
-def visit(window, server):
+def visit(window, spare_pages, server):
     """Opens tabs. Afterwards checks that nothing crashed and that no other host was asked.
 
-    `prepare` is called with the page before it loads. The other keywords make up its link.
+    `prepare` is called with the page before it loads. Such a tab is `private`: it is new, and no
+    later test gets it. The other keywords make up its link.
     """
     pages = []
+    private_pages = []
     elsewhere = []
     logged = len(server.log)
 
@@ -106,8 +124,12 @@ def visit(window, server):
         if not request.url.startswith((server.url, "data:", "blob:")):
             elsewhere.append(request.url)
 
-    def visit(path="", prepare=None, **link):
-        page = window.new_page()
+    def visit(path="", prepare=None, private=False, **link):
+        if prepare or private:
+            page = window.new_page()
+            private_pages.append(page)
+        else:
+            page = spare_pages.pop() if spare_pages else window.new_page()
         if prepare:
             prepare(page)
         page.on("request", note)
@@ -119,9 +141,15 @@ def visit(window, server):
     crashes = 0
     false_alarms = 0
     for page in pages:
-        if not page.is_closed():
-            crashes += page.get_by_test_id("stException").count()
-            false_alarms += page.get_by_text("Activation Lab needs something").count()
+        if page.is_closed():
+            continue
+        crashes += page.get_by_test_id("stException").count()
+        false_alarms += page.get_by_text("Activation Lab needs something").count()
+        if page in private_pages:
             page.close()
+        else:
+            make_spare(page, server)
+            page.remove_listener("request", note)
+            spare_pages.append(page)
     assert "Traceback" not in server.log[logged:], server.log[logged:]
     assert (crashes, false_alarms, elsewhere) == (0, 0, [])

@@ -53,7 +53,7 @@ def test_five_tabs_and_fifty_changes_mix_nothing_up(visit):
 
 
 def test_a_slow_browser_is_sent_no_more_than_it_draws(visit):
-    tab = visit(depth=30, width=256, steps=100_000)
+    tab = visit(private=True, depth=30, width=256, steps=100_000)
     tab.says("Step")
     tab.page.context.new_cdp_session(tab.page).send("Emulation.setCPUThrottlingRate", {"rate": 4})
     tab.page.wait_for_timeout(15_000)
