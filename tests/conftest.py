@@ -1,3 +1,9 @@
+"""Set-up for the whole suite, and the small model and loop that many tests use."""
+
+import compileall
+import gc
+import os
+import sys
 import warnings
 
 import pytest
@@ -19,6 +25,22 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the suite runs on every core already
+# For the processes that tests start. By default PyTorch's threads spin while they wait for each
+# other, which makes a small model up to ten times slower when the cores are busy.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_sessionstart(session):
+    """Where Python keeps no bytecode, each process that a test starts would compile the source."""
+    is_worker = hasattr(session.config, "workerinput")
+    if sys.dont_write_bytecode and not is_worker:
+        for folder in ("core", "dashboard"):
+            compileall.compile_dir(session.config.rootpath / folder, quiet=2)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # later collections need not walk through all that has been imported
 
 
 @pytest.fixture(autouse=True)
