@@ -2,8 +2,6 @@
 
 import copy
 import gc
-import subprocess
-import sys
 import time
 import weakref
 
@@ -240,32 +238,6 @@ def test_the_kept_batches_are_bounded(mlp, listed, plain, monkeypatch):
     with actlab.watch(model := mlp()) as run:
         plain(model, torch.optim.Adam(model.parameters()), listed, 100)
     assert len(run.task().source.data) == 11
-
-
-SCRIPT = """
-import sys, torch
-from torch import nn
-print("ran")
-torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(8, 24), nn.ReLU(), nn.Linear(24, 24), nn.ReLU(), nn.Linear(24, 3))
-optimizer = torch.optim.Adam(model.parameters(), 2.0)
-for x in torch.randn(120, 64, 8):
-    optimizer.zero_grad()
-    nn.functional.cross_entropy(model(x), x[:, :3].argmax(1)).backward()
-    optimizer.step()
-sys.exit(3)
-"""
-
-
-@pytest.mark.slow
-def test_the_command_runs_the_script_once_and_then_tries_fixes(tmp_path, home):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    line = [sys.executable, "-c", "from actlab.cli import app; app()", "watch", "--fix", "train.py"]
-    done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (3, "ran\n")
-    (folder,) = home.glob("runs/*")
-    best = actlab.load(folder).fixes[0]
-    assert best.works and best.changes["lr"] <= 0.03 and best.code in done.stderr
 
 
 @pytest.mark.parametrize(("decay", "faults"), [(0.01, 0), (5.0, 1)])

@@ -225,8 +225,9 @@ class Net(nn.Sequential):
         return super().forward(x)
 """
 SICK = """
-import torch, helper
+import sys, torch, helper
 from torch import nn
+print("ran")
 torch.manual_seed(0)
 hidden = nn.Linear(8, 24), nn.ReLU(), nn.Linear(24, 24), nn.ReLU()
 model = helper.Net(*hidden, nn.Linear(24, 3))
@@ -236,15 +237,18 @@ for x in torch.randn(100, 64, 8):
     optimizer.zero_grad()
     nn.functional.cross_entropy(model(x), x[:, :3].argmax(1)).backward()
     optimizer.step()
+sys.exit(3)
 """
 
 
-def test_trials_touch_no_file_and_print_nothing(tmp_path):
+def test_the_script_runs_once_and_its_trials_touch_no_file_and_print_nothing(tmp_path):
     plain, watched = both_ways(tmp_path, SICK, ["--fix"], NOISY_HELPER)
+    assert (watched.code, watched.stdout.splitlines().count("ran")) == (3, 1)
     assert {"hook.txt", "snapshot.pt"} <= plain.files.keys()
     assert "saving" not in watched.stderr and "imported" not in watched.stderr
     (run,) = saved_runs()
-    assert run.fixes[0].works and run.fixes[0].changes["lr"] <= 0.03
+    best = run.fixes[0]
+    assert best.works and best.changes["lr"] <= 0.03 and best.code in watched.stderr
 
 
 SLOW_TO_SAVE = """
