@@ -133,6 +133,7 @@ def test_pasted_lines_find_modules_whose_names_are_no_positions(mlp, rows):
     torch.testing.assert_close(model.eval()(rows[0]), actlab.train(task).model()(rows[0]))
 
 
+@pytest.mark.slow
 def test_standardised_inputs_and_targets_stay_in_the_users_units(rows):
     x = rows[0] * torch.logspace(-1, 3, 8) + 500
     y = 9000 + 300 * rows[0][:, :1]
@@ -241,6 +242,7 @@ def test_a_typed_formula_is_applied_and_left_to_the_user(mlp, rows):
     assert "model[1] = ...  # a module that computes" in task.edit().code
 
 
+@pytest.mark.slow
 def test_a_model_with_pasted_hooks_can_be_copied_saved_and_trained_again(mlp, rows):
     x, y = 50 * rows[0] + 9, 1000 * rows[0][:, :3]
     task = Task(mlp(), (x, y), F.mse_loss, steps=0, normalize=True, output="tanh")

@@ -174,6 +174,7 @@ def test_update_ratio_is_the_step_before_each_frame(mlp, loop):
 
 
 @pytest.mark.parametrize("given", ["compiled", "original"])
+@pytest.mark.slow
 def test_a_compiled_model_keeps_one_graph(given, mlp, loop):
     graphs, calls = [], []
 
@@ -196,6 +197,7 @@ def test_a_compiled_model_keeps_one_graph(given, mlp, loop):
     assert runs[0].layers.equals(runs[1].layers)
 
 
+@pytest.mark.slow
 def test_a_compiled_training_step_is_watched_too(mlp, batch):
     torch.compiler.reset()
     model = mlp()

@@ -200,6 +200,7 @@ def test_no_activation_outlives_its_step(watching, loop, batch):
         assert not any(ref() is not None for ref in made)
 
 
+@pytest.mark.slow
 def test_memory_is_flat_and_a_closed_run_lets_go_of_the_model(mlp, loop, batch, monkeypatch):
     monkeypatch.setattr(keeper, "MOST_BATCHES", 30)  # so that its bound is reached
 

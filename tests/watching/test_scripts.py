@@ -61,6 +61,7 @@ def test_steps_go_on_counting_after_a_new_head(mlp, loop):
     assert (run.history.step.iloc[-1], run.verdict) == (140, "healthy")
 
 
+@pytest.mark.slow
 def test_the_last_frame_is_of_the_last_of_many_short_tasks(mlp, loop):
     model, rules = mlp(), torch.randn(12, 8, 3)
     optimizer = torch.optim.Adam(model.parameters(), 0.003)

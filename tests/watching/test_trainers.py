@@ -15,6 +15,7 @@ frameworks = pytest.mark.xdist_group("frameworks")  # they are slow to import
 
 
 @frameworks
+@pytest.mark.slow
 def test_under_hugging_faces_trainer_with_padding_and_tensorboard(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
     from torch.utils.tensorboard import SummaryWriter
@@ -61,6 +62,7 @@ def test_under_hugging_faces_trainer_with_padding_and_tensorboard(tmp_path):
 
 
 @frameworks
+@pytest.mark.slow
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_a_llama_equals_hooks_and_its_own_attention(attention):
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -92,6 +94,7 @@ def test_a_llama_equals_hooks_and_its_own_attention(attention):
 
 
 @frameworks
+@pytest.mark.slow
 def test_a_mixtrals_experts_are_measured_or_named():
     from transformers import MixtralConfig, MixtralModel
 
@@ -109,6 +112,7 @@ def test_a_mixtrals_experts_are_measured_or_named():
 
 
 @frameworks
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 def test_under_lightning(mlp, batch):
     import lightning
@@ -140,6 +144,7 @@ def test_under_lightning(mlp, batch):
 
 
 @pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.slow
 def test_updates_by_hand_give_the_frames_that_sgd_gives(mlp, batch, loop, through_data):
     model = mlp()
     with actlab.watch(model) as by_hand:
@@ -177,6 +182,7 @@ def test_a_fault_in_on_frame_ends_nothing(mlp, loop, capsys):
     assert (run.status, capsys.readouterr().err.count("on_frame raised")) == ("finished", 1)
 
 
+@pytest.mark.slow
 def test_a_notebooks_display_is_updated_in_place(mlp, loop, monkeypatch):
     from IPython.core.interactiveshell import InteractiveShell
 
