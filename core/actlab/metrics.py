@@ -8,7 +8,8 @@ To add a metric:
 2. Compute it in measure/, and put it into the frame under that key: "Measuring" in
    docs/architecture.md shows the route. A frame refuses any key that is not listed here. Wherever a
    frame lacks the metric, as in older runs, it reads as NaN.
-3. Work it out with plain PyTorch in `recomputed`, in tests/measure/test_measures.py.
+3. Work it out with plain PyTorch in `recomputed`, in tests/measure/test_measures.py. That
+   checks `train`; tests/watching/test_true_numbers.py is the place for a user's own model.
 4. Define it in docs/measures.md, and say under "Frames" there if it rests on a sample.
 5. If loggers should get it through `on_frame`, list it in watching/output.py.
 """

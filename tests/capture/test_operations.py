@@ -77,6 +77,9 @@ def squared_in_place(a):
         (lambda a: a.subtract(a.clamp_max(0)), lambda a: a - a.clamp(max=0)),
         (lambda a: a * a.greater(0), lambda a: a * (a > 0)),
         (lambda a: a.negative().arctan(), lambda a: a.neg().atan()),
+        (lambda a: a.adjoint().relu().adjoint().reshape_as(torch.empty(5, 8)), torch.relu),
+        (lambda a: torch.rrelu(a, 0.8, 0.9), lambda a: F.rrelu(a, lower=0.8, upper=0.9)),
+        (lambda a: a.arcsinh(), lambda a: a.asinh()),
     ],
 )
 def test_other_spellings_give_the_same_layer(spelling, usual):

@@ -54,6 +54,8 @@ def test_a_code_has_no_figures_of_pre_activations(tmp_path):
     up, code = run.layers.itertuples()
     assert up.pre_mean == pytest.approx(model.up(x).mean().item(), abs=1e-6)
     assert np.isnan(code.pre_mean) and code.overflow == 0
+    of_values = run.layers.filter(regex="^pre_(?!grad)")  # so also any metric that is added later
+    assert of_values.iloc[0].notna().all() and of_values.iloc[1].isna().all()
     assert code.act_mean == pytest.approx(model.code(x).mean().item(), rel=1e-5)
     assert code.sparsity == pytest.approx(28 / 32)
     histograms = run.recording.frames[-1].pictures["pre_histogram"]

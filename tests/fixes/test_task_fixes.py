@@ -52,6 +52,7 @@ def test_a_watched_run_is_cured_by_its_pasted_lines_and_nothing_is_touched(mlp, 
     assert (control.verdict, control.note) == ("dying_units", "")
     assert any(fix.note == "Dropped after 50 steps" for fix in fixes)
     assert counts == sorted(counts) and counts[-1][0] == counts[-1][1]
+    assert counts[0][0] <= 1  # there is progress to show before any change has been fully tried
     assert accuracy(actlab.train(run.task().replace(**best.changes)).model()) > 0.9
 
     model, optimizer = sick()

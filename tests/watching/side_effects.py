@@ -386,8 +386,11 @@ class EnoughTrials(Exception):
     pass
 
 
+ENOUGH_TRAININGS = 14  # the unchanged task, and a whole first round of changes
+
+
 def stop_after_some_trials(done, planned):
-    if done >= 2:
+    if done >= ENOUGH_TRAININGS or done == planned > 3:
         raise EnoughTrials
 
 

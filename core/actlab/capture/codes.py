@@ -55,7 +55,7 @@ class CodeFinder:
             name=TOP_K if selection.selects_by_rank else THRESHOLDED,
             function=lambda x: x * (x != 0),
         )
-        pre = recorder.describe(activation, tensor, Place(place.path))
+        pre = recorder.pre_activation(activation, tensor, Place(place.path))
         if pre is None:
             return
         pre.site = pre.site._replace(module=recorder.index.owner_of(origin.weight))

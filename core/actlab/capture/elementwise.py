@@ -56,7 +56,7 @@ class ActivationTracker:
         activation = sites.of_function(call.name, call.func, call.args, call.kwargs)
         if activation is None:
             return None
-        pre = self._recorder.describe(activation, tensor, place, copy=in_place)
+        pre = self._recorder.pre_activation(activation, tensor, place, copy=in_place)
         if pre and call.name == "prelu":
             return _with_slopes(pre, call.argument(1, "weight"))
         return pre
@@ -203,7 +203,7 @@ class ActivationTracker:
             return None
         root = expression.root
         place = Place(expression.path)
-        return self._recorder.describe(activation, root.values, place, origin=root.origin)
+        return self._recorder.pre_activation(activation, root.values, place, origin=root.origin)
 
     def _replace_parts(
         self, expression: Expression, whole: PreActivation, tensor: Tensor, place: Place

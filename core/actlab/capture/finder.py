@@ -108,7 +108,7 @@ class Finder:
         self, activation: ObservedActivation, tensor: Tensor, place: Place, *, copy: bool
     ) -> PreActivation | None:
         """Describe the input of a user's module that is one activation, before the module runs."""
-        return self._recorder.describe(activation, tensor, place, copy=copy)
+        return self._recorder.pre_activation(activation, tensor, place, copy=copy)
 
     def after_activation_module(self, pre: PreActivation, given: Tensor, result: Tensor) -> None:
         """Note that such a module has turned `given` into `result`. Its inside was not traced."""

@@ -24,7 +24,7 @@ def measure_glu(recorder: SiteRecorder, call: Call, place: Place) -> None:
     first_half = origin._replace(units=x.shape[axis] // 2)
     second_half = first_half._replace(first_row=first_half.units)
     activation = replace(sites.named("sigmoid"), name="gated sigmoid")
-    pre = recorder.describe(activation, gate, Place(place.path), origin=first_half)
+    pre = recorder.pre_activation(activation, gate, Place(place.path), origin=first_half)
     if pre is None:
         return
     recorder.claim(pre, call.result, place)

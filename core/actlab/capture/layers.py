@@ -41,7 +41,7 @@ def record_layer(
             "followed, such as a TorchScript function."
         )
     forward_pass.provenance.start(output, name, axis, inputs=inputs)
-    forward_pass.wires.uses[name] += 1
+    forward_pass.wires.note_use(name)
     forward_pass.on_layer(name, output, axis)
     return True
 
@@ -96,7 +96,7 @@ def _has_unrecognised_activation(tensor: Tensor, origin: Origin) -> bool:
 
 def _measure_linear(recorder: SiteRecorder, tensor: Tensor, place: Place) -> None:
     """Measure what lies between two layers in a row. It counts if the model has no activation."""
-    pre = recorder.describe(sites.identity(), tensor, place)
+    pre = recorder.pre_activation(sites.identity(), tensor, place)
     if pre is None:
         return
     recorder.current.add_site(pre.site, pre.origin, outside_model=False)

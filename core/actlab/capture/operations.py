@@ -4,8 +4,12 @@ To support one more operation, add a row to `OPERATIONS`. Its key is the functio
 leading and trailing underscores, so `torch.add`, `Tensor.add_` and `Tensor.__add__` are all "add".
 Its value is one of the common kinds below, or an `Operation` with the traits that apply:
 
-    "adjoint": TRANSPOSE,
+    "ravel": VIEW,
     "log2": CURVED,
+
+For a function of each number, start with CURVED. Choose INLINE_PART if people also build
+activations from it with a second tensor, and POSSIBLE_ACTIVATION if it is well known as an
+activation under its own name.
 
 An operation with no row is still followed. Its result comes from the same weights as its input, but
 is taken to mix the units: it is no pre-activation any more, and is no part of an activation.
@@ -115,13 +119,13 @@ CAST = Operation(is_cast=True, is_view=True)
 AFFINE = Operation(is_affine=True)
 ADDITION = replace(AFFINE, stays_linear=True, joins=True)
 MULTIPLICATION = replace(AFFINE, multiplies=True)
-# Any other function of each number. It is a layer if the next layer reads its result.
+# Any other function of each number. It counts as an activation if a layer reads its result.
 CURVED = Operation(is_curved=True)
-# As CURVED. If it mixes in other tensors, the user is told that a layer was missed.
+# As CURVED. If it mixes in other tensors, the user is told that an activation was missed.
 INLINE_PART = replace(CURVED, starts_inline_activation=True)
 # A comparison, whose result may be used to keep only some units.
 THRESHOLD = replace(CURVED, selects=True, has_no_slope=True)
-# One of PyTorch's activations. It is a layer wherever it is applied to a signal.
+# One of PyTorch's activations. It is measured wherever it is applied to a signal.
 ACTIVATION = replace(CURVED, is_activation=True)
 # People use it as an activation and for other things, so it needs a pre-activation.
 POSSIBLE_ACTIVATION = replace(CURVED, may_be_activation=True)
@@ -174,6 +178,7 @@ OPERATIONS: dict[str, Operation] = {
     "view": VIEW,
     "view_as": VIEW,
     "reshape": VIEW,
+    "reshape_as": VIEW,
     "flatten": VIEW,
     "unflatten": VIEW,
     "squeeze": VIEW,
@@ -186,6 +191,7 @@ OPERATIONS: dict[str, Operation] = {
     "moveaxis": TRANSPOSE,
     "swapaxes": TRANSPOSE,
     "swapdims": TRANSPOSE,
+    "adjoint": TRANSPOSE,
     "t": TRANSPOSE,
     "T": TRANSPOSE,
     "mT": TRANSPOSE,
@@ -309,6 +315,10 @@ OPERATIONS: dict[str, Operation] = {
     "reciprocal": CURVED,
     "rdiv": CURVED,
     "rtruediv": CURVED,
+    "asinh": CURVED,
+    "arcsinh": CURVED,
+    "sinh": CURVED,
+    "cosh": CURVED,
     "expm1": CURVED,
     "log": CURVED,
     "log1p": CURVED,

@@ -37,7 +37,7 @@ class Origin(NamedTuple):
     squashed: bool = False  # whether it is still in the range of an activation or a softmax
     ancestors: int = 0
     # The operations since the layer that compare signals, or otherwise hint at the objective.
-    made_by: frozenset[str] = frozenset()
+    objective_hints: frozenset[str] = frozenset()
     first_row: int = -1  # if it holds only some of the layer's units, the index of the first
     direct: bool = False  # whether each unit still comes from just one row of the layer's weights
     norm: str = ""  # the name of the gain of a norm since the layer

@@ -36,7 +36,7 @@ def output_origins(
     pre_activation = _is_pre_activation(operation, traced)
     sites = _sites(operation, traced)
     inline_operation = _inline_operation(operation, traced, outputs[0])
-    made_by = _made_by(operation, traced)
+    objective_hints = _objective_hints(operation, traced)
     norm = _norm_gain(operation, traced)
     squashed = operation.squashes or (main.squashed and operation.is_view)
     direct = main.direct and operation.keeps_units_apart and len(traced.signals) == 1
@@ -59,7 +59,7 @@ def output_origins(
             inline_operation=_unless_statistic(inline_operation, traced.main_tensor, output),
             squashed=squashed,
             ancestors=traced.ancestors,
-            made_by=made_by,
+            objective_hints=objective_hints,
             first_row=first_row,
             direct=direct and units == main.units,
             norm=norm,
@@ -106,7 +106,9 @@ def _sites(operation: Operation, traced: TracedInputs) -> frozenset[Site]:
 def _inline_operation(operation: Operation, traced: TracedInputs, output: Tensor) -> str:
     """Return the first piece of an activation on the way here, or else the latest selection."""
     main = traced.main
-    if operation.selects and traced.signals and not main.made_by:  # and not a mask on logits
+    if (
+        operation.selects and traced.signals and not main.objective_hints
+    ):  # and not a mask on logits
         return operation.name
     for origin, tensor in traced.pairs:
         if not origin.inline_operation:
@@ -130,16 +132,16 @@ def _unless_statistic(inline_operation: str, source: Tensor, output: Tensor) -> 
     return inline_operation if operation_named(inline_operation).selects else ""
 
 
-def _made_by(operation: Operation, traced: TracedInputs) -> frozenset[str]:
-    made_by = traced.main.made_by
+def _objective_hints(operation: Operation, traced: TracedInputs) -> frozenset[str]:
+    objective_hints = traced.main.objective_hints
     if not (operation.compares or operation.hints_at_objective):
-        return made_by
+        return objective_hints
     # The product of one signal with a constant, such as a graph's edges, compares nothing. It does
     # if the signal was normalised first, since it then gives cosines.
     with_constant = operation.is_layer and len(traced.signals) <= 1
-    if with_constant and "normalize" not in made_by:
-        return made_by
-    return made_by | {operation.name}
+    if with_constant and "normalize" not in objective_hints:
+        return objective_hints
+    return objective_hints | {operation.name}
 
 
 def _norm_gain(operation: Operation, traced: TracedInputs) -> str:

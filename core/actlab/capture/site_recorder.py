@@ -26,8 +26,8 @@ class Place(NamedTuple):
 class SiteRecorder:
     """The three steps that every kind of layer goes through, however it was recognised.
 
-    `describe` names the site from the activation's input, `claim` marks a tensor as that site's
-    output, and `measure` has the pass measure it.
+    `pre_activation` names the site from the activation's input, `claim` marks a tensor as that
+    site's output, and `measure` has the pass measure it.
     """
 
     def __init__(self, index: ModuleIndex, current: ForwardPass, has_activation: bool) -> None:
@@ -36,7 +36,7 @@ class SiteRecorder:
         self.has_activation = has_activation  # whether one was met in this pass or an earlier one
         self.stacked_weights: set[str] = set()  # that hold several experts, and run all at once
 
-    def describe(
+    def pre_activation(
         self,
         activation: ObservedActivation,
         tensor: Tensor,
@@ -45,7 +45,7 @@ class SiteRecorder:
         copy: bool = False,
         origin: Origin | None = None,
     ) -> PreActivation | None:
-        """Describe the input of an activation, or return None if it holds no layer's units.
+        """Describe the input of an activation, or return None if it is known to hold no units.
 
         Ask for a `copy` if the activation may overwrite it. `origin` overrides the tensor's own.
         """
@@ -53,12 +53,13 @@ class SiteRecorder:
             return None
         origin = origin or self.current.provenance.get(tensor) or Origin()
         path = place.path or ""
-        axis = self.index.axis(path, origin.weight, tensor.ndim) or origin.axis_in(tensor)
+        users_axis = self.index.axis(path, origin.weight, tensor.ndim)  # negative, if there is one
+        axis = users_axis or origin.axis_in(tensor)
         units = tensor.shape[axis]
-        if units != origin.units:
+        if units != origin.units:  # after a chunk or a concatenation, they are units all the same
             if operation_named(origin.inline_operation).selects:
                 return None  # these are just the values that top-k chose
-            if origin.made_by:
+            if origin.objective_hints:
                 return None  # these are scores, such as attention's logits
         site = Site(
             module=path,

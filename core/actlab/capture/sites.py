@@ -58,22 +58,27 @@ class ObservedActivation:
 
 
 def of_function(name: str, func: Callable, args: tuple, kwargs: dict) -> ObservedActivation | None:
-    """Return the activation that a call of a torch function applies, with the call's settings.
+    """Return the activation that a call of a torch function applies, with its other arguments.
 
-    There is none if a setting is a tensor, or if the call changes nothing, as a wide clamp does.
+    Return None if another argument is a tensor (except for PReLU's slopes), or if the call changes
+    nothing, as a wide clamp does.
     """
-    tensor_settings = tensors_in((args[1:], kwargs))
+    other_tensors = tensors_in((args[1:], kwargs))
     if name == "prelu":  # its slopes are learnt, so the curve is that of their mean
-        mean_slope = tensor_settings[0].detach().mean().nan_to_num(0, 0, 0)  # it may have diverged
-        return _with_settings(name, functional.leaky_relu, (round(float(mean_slope), 2),), ())
+        mean_slope = other_tensors[0].detach().mean().nan_to_num(0, 0, 0)  # it may have diverged
+        return _with_arguments(name, functional.leaky_relu, (round(float(mean_slope), 2),), ())
     if name == "rrelu":  # calling it would draw random numbers
-        leak = (kwargs.get("lower", 1 / 8) + kwargs.get("upper", 1 / 3)) / 2
-        return _with_settings(name, functional.leaky_relu, (leak,), ())
-    if tensor_settings:
+        return _with_arguments(name, functional.leaky_relu, (_mean_leak(*args[1:3], **kwargs),), ())
+    if other_tensors:
         return None
     our_name = "swish" if name == "silu" else name
-    activation = _with_settings(our_name, func, args[1:], tuple(kwargs.items()))
+    activation = _with_arguments(our_name, func, args[1:], tuple(kwargs.items()))
     return None if activation.curve.linear and name in POSSIBLE_ACTIVATION_NAMES else activation
+
+
+def _mean_leak(lower: float = 1 / 8, upper: float = 1 / 3, **others: object) -> float:
+    """The mean slope below zero of `torch.rrelu`, which has these arguments and defaults."""
+    return (lower + upper) / 2
 
 
 def of_expression(function: Function, key: Hashable) -> ObservedActivation | None:
@@ -106,16 +111,16 @@ def _name_and_curve(function: Function) -> tuple[str, Curve] | None:
 
 def named(name: str) -> ObservedActivation:
     """Return the activation `torch.NAME`."""
-    return _with_settings(name, getattr(torch, name), (), ())
+    return _with_arguments(name, getattr(torch, name), (), ())
 
 
 def identity() -> ObservedActivation:
     """Return the "activation" between two linear layers that have none."""
-    return _with_settings("linear", torch.clone, (), ())
+    return _with_arguments("linear", torch.clone, (), ())
 
 
 @lru_cache(maxsize=CACHED_CURVES)
-def _with_settings(name: str, func: Callable, args: tuple, kwargs: tuple) -> ObservedActivation:
+def _with_arguments(name: str, func: Callable, args: tuple, kwargs: tuple) -> ObservedActivation:
     def function(x: Tensor) -> Tensor:
         return func(x, *args, **dict(kwargs))
 

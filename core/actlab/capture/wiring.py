@@ -38,19 +38,23 @@ class Wires:
         self._provenance = provenance
         self.uses: Counter[str] = Counter()  # how often each layer's weights were applied
         self._lanes: TensorMap[Lane] = TensorMap()
-        self._runs: Counter[Site] = Counter()
+        self._calls: Counter[Site] = Counter()  # how often each site was reached
         self._feeds: dict[Site, tuple[Origin, ...]] = {}  # a gated layer has two
         self._readers: dict[Site, Counter[str]] = defaultdict(Counter)  # weights, and how often
-        self._tangled: dict[Site, str] = {}  # the first reason that was met
+        self._tangled: dict[Site, str] = {}  # why a site cannot be revived; the first reason stays
         self._shared_orders: set[int] = set()  # layers whose pre-activations go elsewhere too
         self._normalised_orders: set[int] = set()  # layers that are normalised across their units
+
+    def note_use(self, weight: str) -> None:
+        """Note that a layer's weights were applied once more."""
+        self.uses[weight] += 1
 
     def start(
         self, site: Site, outputs: tuple[Tensor, ...], axis: int, feeds: tuple[Origin, ...]
     ) -> None:
         """Start a lane at a site's outputs. `feeds` are the origins of its pre-activations."""
         self._feeds[site] = feeds
-        self._runs[site] += 1
+        self._calls[site] += 1
         for output in outputs:
             self._lanes[output] = Lane(site, channels_first=output.ndim + axis == 1)
 
@@ -117,7 +121,7 @@ class Wires:
             return "its pre-activations are used elsewhere too"
         if orders & self._normalised_orders:
             return "its units share the statistics of a norm"
-        uses_for_site = {feed.weight: self._runs[site] for feed in feeds} | self._readers[site]
+        uses_for_site = {feed.weight: self._calls[site] for feed in feeds} | self._readers[site]
         for weight, count in uses_for_site.items():
             if self.uses[weight] > count:
                 return f"{weight} is applied to something else too"

@@ -19,11 +19,13 @@ MAX_FIT_TARGETS = 8 * SAMPLED_ENTRIES  # examples times outputs, since a fit mak
 MIN_ORDER_BATCHES = 4  # to judge whether the data is sorted by class
 
 
-def describe(batches: Sequence[Batch], loss: LossRecord | None, *, fit: bool) -> dict[str, float]:
+def data_metrics(
+    batches: Sequence[Batch], loss: LossRecord | None, *, fit: bool
+) -> dict[str, float]:
     """Return overall metrics of the inputs, the targets and the baselines.
 
-    Inputs of another shape than the latest are left out, and so are the targets of another loss
-    than `loss`. `fit` asks for the linear and nearest-neighbour baselines, which take longer.
+    It uses only inputs that are shaped like the latest batch's, and only targets that `loss`
+    scored. `fit` asks for the linear and nearest-neighbour baselines, which take longer.
     """
     inputs = _inputs_like_latest(batches)
     metrics = _input_scale([x for x in inputs if x is not None and x.is_floating_point()])
@@ -37,7 +39,8 @@ def describe(batches: Sequence[Batch], loss: LossRecord | None, *, fit: bool) ->
         if y is None:
             continue
         targets.append(y)
-        if x is not None and len(x) == len(y):  # not so with a target at every position
+        # Targets at every position outnumber the inputs, and then no fit is made.
+        if x is not None and len(x) == len(y):
             labelled_inputs.append(x)
     if not targets:
         return metrics

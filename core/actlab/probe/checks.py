@@ -245,7 +245,7 @@ class LoopChecks:
         signs = COMPARISON_NAMES
         if loss.spec.name != "cross_entropy":
             signs = signs | {"model", "normalize"}
-        return "contrastive" if loss.made_by & signs else "supervised"
+        return "contrastive" if loss.objective_hints & signs else "supervised"
 
     def _is_reinforcement(self, passes: list[TrainingPass], loss: LossRecord) -> bool:
         notes, last_pass, spec = self._this_step, passes[-1], loss.spec
@@ -254,7 +254,7 @@ class LoopChecks:
             return True
         # As in Q-learning, a regression loss is taken of the value of the chosen action.
         is_regression = spec.outputs > 0 and not (spec.classes or spec.binary)
-        if is_regression and "gather" in loss.made_by:
+        if is_regression and "gather" in loss.objective_hints:
             return True
         # Small passes beside a classifier's training are only its predictions.
         if spec.name == "cross_entropy":

@@ -59,7 +59,8 @@ class LossRecord:
     score: float = math.nan  # accuracy, or R²
     scale: float = 0.0  # the gradient that came back to the mean loss; 0 until it has
     misuse: str = ""  # a key of `diagnose.direct.SEEN`
-    made_by: frozenset[str] = frozenset()  # see `Origin`; "model" if the model made the targets too
+    # As in `Origin`, and with "model" if the model made the targets too.
+    objective_hints: frozenset[str] = frozenset()
     ancestors: int = 0  # of the prediction; see `Origin`
 
     @property

@@ -58,7 +58,7 @@ class TrainingPass(ForwardPass):
         self._name_of = index.name_of
         self._input_versions: list[int] = []  # they change if the model overwrites its arguments
         self._first_input_id: int | None = None  # it changes if a pre-hook replaces that input
-        self._recorded_call: RecordedCall | None = None  # of the module that is running
+        self._recorded_call: RecordedCall | None = None  # the outermost module call in progress
         self._awaits_gradient = False  # whether a hook is in place that will set `trained`
         self._last_layer_output: Tensor | None = None
         # The first tensor with a gradient that the loop compared with a target by subtraction.
@@ -72,11 +72,14 @@ class TrainingPass(ForwardPass):
         self._recorded_call = self.graph.begin("module", args, private_torch.hooked_kwargs())
 
     def on_return(self, call: Call) -> None:
+        """Finish recording the outermost module call, and wait for a gradient at its outputs."""
         super().on_return(call)
         recorded, self._recorded_call = self._recorded_call, None
         if recorded:
             recorded.overwrites_input = _versions(call.args) != self._input_versions
-            if _id_of_first_tensor(call.args) not in (None, self._first_input_id):
+            input_id = _id_of_first_tensor(call.args)
+            pre_hook_replaced_input = input_id is not None and input_id != self._first_input_id
+            if pre_hook_replaced_input:
                 recorded.hooked_input = cloned(tensors_in(call.args)[0])
             self.graph.finish(recorded, call)
         for output in tensors_in(call.result):
@@ -119,18 +122,18 @@ class TrainingPass(ForwardPass):
         that no other pass leads to it.
         """
         factor = self.graph.loss_multiplier(total)
-        made_by = (self.provenance.get(total) or Origin()).made_by
+        objective_hints = (self.provenance.get(total) or Origin()).objective_hints
         written = LossRecord(
             spec=LossSpec("custom"),
             value=float(total.detach()) / factor,
             scale=factor,
-            made_by=made_by,
+            objective_hints=objective_hints,
         )
         candidates = (self._compared_prediction, self._last_layer_output)
         predictions = [tensor for tensor in candidates if tensor is not None]
         usual = written_losses.recognise(written, predictions, graph.inputs[:MAX_TARGET_CANDIDATES])
         if usual:
-            usual.made_by = made_by
+            usual.objective_hints = objective_hints
             if not (usual.spec.classes or usual.spec.binary):
                 usual.overall |= _output_squashed(self._compared_origin)
             return usual
@@ -146,9 +149,9 @@ class TrainingPass(ForwardPass):
         origin = self.provenance.get(prediction)
         record.overall |= _output_squashed(origin)
         if origin:
-            record.made_by, record.ancestors = origin.made_by, origin.ancestors
+            record.objective_hints, record.ancestors = origin.objective_hints, origin.ancestors
         if target.requires_grad or self.provenance.get(target):
-            record.made_by |= {"model"}
+            record.objective_hints |= {"model"}
         call.result.register_hook(self.guard(record.receive))
         self.losses.append(record)
         # The model's own output is the better sign: a loss on a detached output gets a gradient

@@ -47,7 +47,8 @@ class Activation:
 # row needs a label, module, latex, init, colour, good_for and goes_wrong, as described above; the
 # kernels can be left out. The module is built without arguments, except that LeakyReLU gets the
 # leak. Where the activation is flat or saturated is derived from its curve, so that needs no entry.
-# The tests compare each row with testbed/plain.py, so add the class there too.
+# The tests compare each row with testbed/plain.py, so add the class there too, and add the key to
+# docs/reference.md. Check it with `pytest tests/engine/test_against_torch.py -k KEY`.
 ACTIVATIONS = {
     "relu": Activation(
         label="ReLU",

@@ -16,6 +16,8 @@ from actlab.store.format import Fix
 from actlab.studies import parallel
 from actlab.studies.search import Search, Subject
 
+Rankings = Generator[list[Fix], None, None]
+
 
 def try_fixes(
     run: Run,
@@ -44,12 +46,13 @@ def try_fixes(
     return run.fixes
 
 
-def trials(run: Run) -> Generator[list[Fix], None, None]:
+def trials(run: Run) -> Rankings:
     """The ranking so far, whenever a training has finished. Closing it cancels the rest.
 
     The last ranking is kept with the run.
     """
-    return _rankings(run, Search(run, _subject_of(run), math.inf, time.monotonic()))
+    search = Search(run, _subject_of(run), math.inf, time.monotonic())
+    return _without_empty(_rankings(run, search))
 
 
 def _subject_of(run: Run) -> Subject:
@@ -64,13 +67,17 @@ def _subject_of(run: Run) -> Subject:
     return task
 
 
-def _rankings(run: Run, search: Search) -> Generator[list[Fix], None, None]:
+def _without_empty(rankings: Rankings) -> Rankings:
+    with closing(rankings):
+        yield from filter(None, rankings)
+
+
+def _rankings(run: Run, search: Search) -> Rankings:
+    """The ranking after each training. It is empty until some change has been fully tried."""
     try:
         with closing(search.updates()) as updates:
             for _ in updates:
-                fixes = search.ranking()
-                if fixes:
-                    yield fixes
+                yield search.ranking()
     finally:
         parallel.release_gpu(search.subject)
     fixes = search.final_ranking()

@@ -11,8 +11,8 @@ import torch
 from actlab.capture import ModuleIndex
 from actlab.capture.passes import Detail
 from actlab.private_torch.hooks import calls_reported
-from actlab.probe import batches as baselines
 from actlab.probe import nans
+from actlab.probe.batches import data_metrics
 from actlab.probe.firing import Firing
 from actlab.probe.optimizers import highest_setting
 from actlab.probe.probe import Probe
@@ -143,7 +143,7 @@ class Evaluator:
         """Work out the data's scale and the baselines, on all the fixed batches."""
         sampler = self._probe.sampler
         self._follow_unmeasured(self._fixed_batches[len(sampler.recent) :])
-        return baselines.describe(sampler.recent, sampler.loss, fit=True)
+        return data_metrics(sampler.recent, sampler.loss, fit=True)
 
     def _trace_nan(self, batch: Batch) -> None:
         calls: list[nans.ModelArguments] = []

@@ -119,7 +119,9 @@ class FrameMaker:
         fit = last or count == FIRST_FIT_WINDOW or count % WINDOWS_BETWEEN_FITS == 0
         is_power_of_two = count.bit_count() == 1  # the cheap ones are taken ever more rarely too
         if self._sampler.recent and (fit or is_power_of_two):
-            self._baselines = batches.describe(self._sampler.recent, self._sampler.loss, fit=fit)
+            self._baselines = batches.data_metrics(
+                self._sampler.recent, self._sampler.loss, fit=fit
+            )
 
     def _share_with_ranks(self, window: Window, next_plan: Plan) -> tuple[Window, Plan]:
         if self._ranks and self.schedule.windows == 1:

@@ -14,6 +14,7 @@ from actlab.errors import InputError
 from actlab.jobs.client import Job
 from actlab.report import export, html, scorecard
 from actlab.run import Run
+from actlab.settings.activations import ACTIVATIONS
 from actlab.settings.grid import MAX_COMPARED, Grid, parse_values, usual_values
 from actlab.settings.labels import label
 from actlab.settings.schedule import COMPARED_FRAMES, frame_steps
@@ -22,7 +23,7 @@ from actlab.store import home
 from ui.common import browser, exports, link, scrubber, show, sidebar, studies, varying
 from ui.common.tab import Tab
 
-MOST_VALUES = 14
+MOST_VALUES = len(ACTIVATIONS)  # so that all of them can be compared
 DEFAULT_VALUE_COUNT = 6  # of a numeric setting
 CHARTS_IN_FIRST_ROW = 3
 SCORECARD_SECONDS = 0.9  # between redraws
