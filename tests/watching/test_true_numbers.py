@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import actlab
 from actlab.isolation import tensors
+from actlab.watching.last_frame import Replay
 
 pytestmark = pytest.mark.usefixtures("nothing_left_behind")
 
@@ -302,3 +303,18 @@ def test_each_way_to_compile_the_model_gives_the_frames_of_the_plain_one(how, ml
         runs.append(run)
     assert runs[0].layers.equals(runs[1].layers)
     assert (model._compiled_call_impl is not None) == (how == "in place")
+
+
+def test_the_last_frame_replays_no_more_batches_than_it_needs(monkeypatch):
+    """Two linear layers come before the first activation. 256 examples have 4,096 rows here."""
+    model = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    windows = []
+    monkeypatch.setattr(Replay, "got_worse", lambda _, window: windows.append(window))
+    with actlab.watch(model, optimizer, every=1, quiet=True):
+        for _ in range(60):
+            optimizer.zero_grad()
+            F.mse_loss(model(torch.randn(16, 16, 4)).mean(1), torch.randn(16, 1)).backward()
+            optimizer.step()
+    (window,) = windows
+    assert window.batches == 16

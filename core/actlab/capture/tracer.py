@@ -60,7 +60,7 @@ class Tracer(Generic[PassType]):
         self.compiled = False  # whether all or part of it has been called as compiled code
         self._called_uncompiled = False  # whether it has been called outside any compiled code
         self._finder: Finder | None = None  # of the latest pass
-        self._has_met_activation = False
+        self.has_met_activation = False
         self._running = RunningModules()
         self._thread = threading.get_ident()
         self._thread_has_pass = False  # once it has, no other thread can take its place
@@ -108,7 +108,7 @@ class Tracer(Generic[PassType]):
         """Measure the activations of the latest pass that nothing has consumed yet."""
         if self._finder:
             self._finder.finish()
-            self._has_met_activation |= self._finder.has_activation
+            self.has_met_activation |= self._finder.has_activation
 
     # What a subclass can change.
 
@@ -215,7 +215,7 @@ class Tracer(Generic[PassType]):
             if self.passes:
                 self.passes[-1].measure_output()
             self.passes.append(self.new_pass(module))
-            self._finder = Finder(self.index, self.passes[-1], self._has_met_activation)
+            self._finder = Finder(self.index, self.passes[-1], self.has_met_activation)
         self.passes[-1].on_enter(args)
         self._thread_has_pass = True
         if not (self.compiled or self._called_uncompiled):  # this is its first call

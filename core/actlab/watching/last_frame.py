@@ -26,6 +26,8 @@ class Replay:
         self._training_modes = sampler.training_modes
         self._probe = Probe(sampler.index)
         self._probe.sampler.loss = sampler.loss  # so that the same term of a sum is recorded
+        # Otherwise its first pass alone would measure linear layers, which never get enough rows.
+        self._probe.sampler.has_met_activation = sampler.has_met_activation
         self._copied_graphs: dict[Batch, CallGraph] = {}
 
     def measure(self, firing: Firing | None) -> Window:
