@@ -1,7 +1,6 @@
 """Runs a user's code with random numbers of its own, and turns its errors into messages."""
 
 import random
-import sysconfig
 import threading
 import traceback
 from collections.abc import Iterator, Sequence
@@ -16,18 +15,11 @@ import torch
 from torch import Tensor
 
 from actlab.errors import InputError
+from actlab.isolation.code import LIBRARY_FOLDERS
 
 PASTED_LINES = "<pasted lines>"  # the file name under which the lines of a change are run
 # How the names of files start that are not the user's.
-LIBRARIES = (
-    sysconfig.get_path("stdlib"),
-    sysconfig.get_path("purelib"),
-    sysconfig.get_path("platlib"),
-    str(Path(torch.__file__).parent),
-    str(Path(__file__).parents[1]),
-    "<frozen ",
-    PASTED_LINES,
-)
+LIBRARIES = (*LIBRARY_FOLDERS, PASTED_LINES)
 LONGEST_MESSAGE = 400  # characters of the user's error that are quoted
 
 # A model draws from the global generators, and is measured through global hooks. So the tasks of
