@@ -382,18 +382,6 @@ def train(model, optimizer, data, seen_settings):
         optimizer.step()
 
 
-class EnoughTrials(Exception):
-    pass
-
-
-ENOUGH_TRAININGS = 14  # the unchanged task, and a whole first round of changes
-
-
-def stop_after_some_trials(done, planned):
-    if done >= ENOUGH_TRAININGS or done == planned > 3:
-        raise EnoughTrials
-
-
 def run_case(name, tool):
     """Returns what is compared, and what the tool itself reported."""
     global counter, teacher
@@ -416,9 +404,8 @@ def run_case(name, tool):
         run = actlab.inspect(model, data, loss=F.cross_entropy, quiet=True)
     if tool == "try_fixes":
         try:
-            actlab.try_fixes(run, progress=stop_after_some_trials)
-        except EnoughTrials:
-            report["had_trials"] = True
+            fixes = actlab.try_fixes(run, progress=lambda done, planned: None)
+            report["had_trials"] = any(fix.changes and fix.scores for fix in fixes)
         except actlab.InputError as error:
             report["refusal"] = str(error)
     if run:
